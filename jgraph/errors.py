@@ -1,0 +1,49 @@
+"""The errors that a user's input can cause."""
+
+import importlib
+from collections.abc import Iterable
+from difflib import get_close_matches
+from types import ModuleType
+
+
+class Error(Exception):
+    """The base of everything that a user can get wrong."""
+
+
+class GraphError(Error):
+    """A graph is malformed, or a name is not in it."""
+
+
+class ShapeError(GraphError):
+    """A node cannot take the count, shapes or dtypes of its inputs."""
+
+
+class UnsupportedError(Error):
+    """The request is valid, but jgraph or the target cannot serve it."""
+
+
+class FileError(Error):
+    """A file cannot be read or written."""
+
+
+class DataError(Error):
+    """Samples or labels do not fit the model."""
+
+
+class RecipeError(Error):
+    """A recipe, format or range is invalid."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names nearest to a mistyped one."""
+    nearest = get_close_matches(str(name), list(known), n=3, cutoff=0)
+    return f"The nearest names are {', '.join(map(repr, nearest))}." if nearest else "There are none."
+
+
+def require(module: str, purpose: str, package: str | None = None) -> ModuleType:
+    """Imports an optional dependency, or says what to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = package or module.partition(".")[0]
+        raise UnsupportedError(f"{purpose} needs {package}: pip install {package}") from error

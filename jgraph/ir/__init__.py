@@ -1,0 +1,9 @@
+"""The typed, immutable graph, its builder and its evaluator."""
+
+from jgraph.ir.builder import GraphBuilder
+from jgraph.ir.descriptor import Descriptor
+from jgraph.ir.evaluator import evaluate
+from jgraph.ir.graph import Graph, Node, QuantizedWeight
+from jgraph.ir.op import Op
+
+__all__ = ["Descriptor", "Graph", "GraphBuilder", "Node", "Op", "QuantizedWeight", "evaluate"]

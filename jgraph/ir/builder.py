@@ -1,0 +1,204 @@
+"""Builds a graph node by node, checking each as it is added."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from jgraph.errors import Error, GraphError, ShapeError, suggest
+from jgraph.ir.descriptor import UNNAMED, Descriptor
+from jgraph.ir.graph import Graph, Node
+from jgraph.ir.inference import Example, Spec, infer_node
+from jgraph.ir.op import Op
+from jgraph.ir.range_rules import SameAsInput
+from jgraph.numerics.arrays import is_float
+
+# A tensor's name, an array that becomes a constant, or None for an input that is left out.
+Operand = str | np.ndarray | np.generic | None
+
+
+class GraphBuilder:
+    """Collects inputs, constants and nodes. Descriptors flow forward as each node is added.
+
+    To learn which sizes may vary, it follows a second example whose dynamic sizes are doubled. That is a guide for
+    people and exporters. Folding never relies on it: see `is_fixed`.
+    """
+
+    def __init__(self, name: str = "graph", metadata: Mapping[str, str] | None = None) -> None:
+        self.name = name
+        self.metadata = dict(metadata or {})
+        self.inputs: list[str] = []
+        self.nodes: list[Node] = []
+        self.constants: dict[str, np.ndarray] = {}
+        self.descriptors: dict[str, Descriptor] = {}
+        self.examples: dict[str, Example] = {}
+        self._doubled: dict[str, Example] = {}
+        self._varying: set[str] = set()
+        self._producers: dict[str, Node] = {}
+        self._taken: set[str] = set()
+        self._suffixes: Counter[str] = Counter()
+
+    @classmethod
+    def like(cls, graph: Graph) -> "GraphBuilder":
+        """A builder with a graph's inputs and constants but none of its nodes, whose names it keeps free."""
+        builder = cls(graph.name, graph.metadata)
+        for name in graph.inputs:
+            builder.input(name, graph.descriptors[name])
+        for name, value in graph.constants.items():
+            builder.constant(value, name)
+        builder.reserve(name for node in graph.nodes for name in (node.name, *node.outputs))
+        return builder
+
+    def reserve(self, names: Iterable[str]) -> None:
+        """Keeps `fresh` from giving out names that will be needed later."""
+        self._taken.update(names)
+
+    def fresh(self, wanted: str) -> str:
+        """A name that no tensor or node has: the wanted one, with a number after it if need be."""
+        name = wanted
+        while name in self._taken:
+            self._suffixes[wanted] += 1
+            name = f"{wanted}_{self._suffixes[wanted]}"
+        self._taken.add(name)
+        return name
+
+    def input(self, name: str, descriptor: Descriptor) -> str:
+        """Declares an input of the graph."""
+        shape, dtype = descriptor.shape, descriptor.dtype
+        self._define(name, descriptor, Spec(shape, dtype))
+        self._doubled[name] = Spec(tuple(size * (2 if d else 1) for size, d in zip(shape, descriptor.dynamic)), dtype)
+        if any(descriptor.dynamic):
+            self._varying.add(name)
+        self.inputs.append(name)
+        return name
+
+    def constant(self, value: ArrayLike, name: str | None = None, dtype: DTypeLike | None = None) -> str:
+        """Adds a constant under exactly this name, or a fresh one. An array that can still change is copied."""
+        array = np.asarray(value, dtype)
+        if array.flags.writeable:
+            array = array.copy()
+            array.flags.writeable = False
+        name = name or self.fresh("constant")
+        self._define(name, Descriptor(array.shape, array.dtype), array)
+        self.constants[name] = self._doubled[name] = array
+        return name
+
+    def add(self, op: Op, *inputs: Operand, name: str | None = None, output: str | None = None) -> str:
+        """Adds a node and returns its first output's name. See `add_node`."""
+        return self.add_node(op, *inputs, name=name, outputs=[output] if output else None).output
+
+    def add_node(
+        self, op: Op, *inputs: Operand, name: str | None = None, outputs: Sequence[str] | None = None
+    ) -> Node:
+        """Adds a node under exactly this name, or a fresh one.
+
+        Without `outputs`, a single output is named after the node, and several are "name:0", "name:1" and so on.
+        With them, the node has as many of the op's outputs as are named.
+        """
+        name = name or self.fresh(op.name.lower())
+        names = [self._operand(operand, f"{name}/input{index}") for index, operand in enumerate(inputs)]
+        while names and not names[-1]:
+            names.pop()
+        return self.append(Node(name, op, tuple(names), tuple(outputs or ())))
+
+    def append(self, node: Node) -> Node:
+        """Adds a node as it is, but for naming its outputs if it has none."""
+        for name in node.inputs:
+            if name and name not in self.descriptors:
+                raise GraphError(f"{node} reads {name!r}, which nothing writes. {suggest(name, self.descriptors)}")
+        examples = infer_node(node, self.examples)
+        if len(node.outputs) > len(examples):
+            raise ShapeError(f"{node} gives {len(examples)} outputs, not {len(node.outputs)}.")
+        if not node.outputs:
+            wanted = [node.name] if len(examples) == 1 else [f"{node.name}:{i}" for i in range(len(examples))]
+            node = replace(node, outputs=tuple(self.fresh(n) if n in self.descriptors else n for n in wanted))
+        varying = not self._varying.isdisjoint(node.inputs)
+        doubled = self._infer_doubled(node) if varying else examples
+        for index, (name, example) in enumerate(zip(node.outputs, examples)):
+            other = doubled[index] if doubled else None
+            self._define(name, Descriptor(example.shape, example.dtype, self._dynamic(example, other)), example)
+            self._producers[name] = node
+            if other is not None:
+                self._doubled[name] = other
+            if varying:
+                self._varying.add(name)
+        self._attach_quantization(node)
+        self._taken.add(node.name)
+        self.nodes.append(node)
+        return node
+
+    def producer(self, tensor: str) -> Node | None:
+        """The node that writes a tensor; None for an input or a constant."""
+        return self._producers.get(tensor)
+
+    def is_fixed(self, tensor: str) -> bool:
+        """Whether a tensor's shape is certain never to vary, because no dynamic input leads to it."""
+        return tensor not in self._varying
+
+    def build(self, outputs: Sequence[str]) -> Graph:
+        """The graph that computes these tensors, without the nodes and constants that they do not need."""
+        for name in outputs:
+            if name not in self.descriptors:
+                raise GraphError(f"the graph has no tensor {name!r}. {suggest(name, self.descriptors)}")
+        if not outputs:
+            raise GraphError("a graph needs at least one output.")
+        needed, nodes = {*outputs, *self.inputs}, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                nodes.append(node)
+                needed.update(node.inputs, node.outputs)
+        for name, count in Counter(node.name for node in nodes).items():
+            if count > 1:
+                raise GraphError(f"{count} nodes are named {name!r}. Give each its own name.")
+        return Graph(
+            self.name,
+            tuple(self.inputs),
+            tuple(outputs),
+            tuple(reversed(nodes)),
+            {name: value for name, value in self.constants.items() if name in needed},
+            {name: descriptor for name, descriptor in self.descriptors.items() if name in needed},
+            self.metadata,
+        )
+
+    def _operand(self, operand: Operand, name: str) -> str:
+        if operand is None or isinstance(operand, str):
+            return operand or ""
+        return self.constant(operand, self.fresh(name))
+
+    def _define(self, name: str, descriptor: Descriptor, example: Example) -> None:
+        if name in self.descriptors:
+            raise GraphError(f"two tensors are named {name!r}. Give each its own name.")
+        self._taken.add(name)
+        self.descriptors[name] = descriptor
+        self.examples[name] = example
+
+    def _infer_doubled(self, node: Node) -> tuple[Example, ...] | None:
+        if any(name and name not in self._doubled for name in node.inputs):
+            return None
+        try:
+            return infer_node(node, self._doubled)
+        except Error:
+            return None  # Not every size is valid. From here on, any axis may vary.
+
+    def _dynamic(self, example: Example, doubled: Example | None) -> tuple[str | None, ...]:
+        if doubled is None or doubled.ndim != example.ndim:
+            return (UNNAMED,) * example.ndim
+        names: list[str | None] = [UNNAMED if a != b else None for a, b in zip(example.shape, doubled.shape)]
+        first = self.descriptors[self.inputs[0]] if self.inputs else None
+        if names and names[0] and first and first.shape[:1] == example.shape[:1]:
+            names[0] = (doubled.shape[0] == 2 * first.shape[0] and first.dynamic[0]) or UNNAMED
+        return tuple(names)
+
+    def _attach_quantization(self, node: Node) -> None:
+        quantization = node.op.quantization([self.constants.get(name) for name in node.inputs])
+        if quantization is None and node.inputs and isinstance(node.op.ranges, SameAsInput):
+            inherited = self.descriptors[node.inputs[0]].quantization
+            quantization = inherited if inherited and inherited.scale.size == 1 else None
+        if quantization is not None:
+            reads_codes = is_float(self.descriptors[node.output].dtype)
+            for name in node.inputs[:1] if reads_codes else node.outputs:
+                descriptor = self.descriptors[name]
+                if not is_float(descriptor.dtype) and descriptor.quantization is None:
+                    self.descriptors[name] = replace(descriptor, quantization=quantization)

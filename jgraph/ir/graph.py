@@ -1,0 +1,169 @@
+"""The immutable graph."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+
+import numpy as np
+
+from jgraph.errors import GraphError, suggest
+from jgraph.ir.descriptor import Descriptor
+from jgraph.ir.op import Op
+from jgraph.ir.report import Report
+from jgraph.numerics import dequantize
+from jgraph.tables import Table, Tabular
+
+
+@dataclass(frozen=True)
+class Node:
+    """An op wired to tensors by name. An input that is left out is ""."""
+
+    name: str
+    op: Op
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    @property
+    def output(self) -> str:
+        return self.outputs[0]
+
+    def input(self, index: int) -> str:
+        """The input's name, or "" if it is left out."""
+        return self.inputs[index] if index < len(self.inputs) else ""
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.op.name})"
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """A weight's codes in the source's layout, and the parameters that `Quantization` describes."""
+
+    codes: np.ndarray
+    scale: np.ndarray
+    zero_point: np.ndarray
+    axis: int
+    block_size: int
+
+    def dequantize(self) -> np.ndarray:
+        return dequantize(self.codes, self.scale, self.zero_point, axis=self.axis, block_size=self.block_size)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph(Tabular):
+    """Nodes in an order in which they can run. `GraphBuilder` makes one.
+
+    Attributes:
+        descriptors: Every tensor's shape, dtype and quantization, by name.
+        constants: Weights and other fixed tensors, as read-only arrays.
+        metadata: Text that travels with the model into its files.
+        report: What the quantizer did, if it made this graph.
+    """
+
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    constants: Mapping[str, np.ndarray]
+    descriptors: Mapping[str, Descriptor]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    report: Report | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("constants", "descriptors", "metadata"):
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
+
+    def descriptor(self, tensor: str) -> Descriptor:
+        """A tensor's descriptor, or an error that offers the nearest names."""
+        if tensor not in self.descriptors:
+            raise GraphError(f"the graph has no tensor {tensor!r}. {suggest(tensor, self.descriptors)}")
+        return self.descriptors[tensor]
+
+    def node(self, name: str) -> Node:
+        """A node by name, or an error that offers the nearest names."""
+        if name not in self._nodes_by_name:
+            raise GraphError(f"the graph has no node {name!r}. {suggest(name, self._nodes_by_name)}")
+        return self._nodes_by_name[name]
+
+    def producer(self, tensor: str) -> Node | None:
+        """The node that writes a tensor; None for an input or a constant."""
+        return self._producers.get(tensor)
+
+    def consumers(self, tensor: str) -> tuple[Node, ...]:
+        """The nodes that read a tensor's values, each once. Those that only take its shape do not count."""
+        return self._consumers.get(tensor, ())
+
+    def sole_consumer(self, tensor: str) -> Node | None:
+        """The one node that reads a tensor, unless others do too or it is an output of the graph."""
+        consumers = self.consumers(tensor)
+        return consumers[0] if len(consumers) == 1 and tensor not in self._output_set else None
+
+    def weight_inputs(self, node: Node) -> Iterator[tuple[int, int]]:
+        """The index and output-channel axis of each input of a node that would be a weight if it were constant."""
+        for index, name in enumerate(node.inputs):
+            if name in self.descriptors:
+                axis = node.op.weight_axis(index, self.descriptors[name].ndim)
+                if axis is not None:
+                    yield index, axis
+
+    @cached_property
+    def weights(self) -> Mapping[str, QuantizedWeight]:
+        """The quantized weights by layer name. A layer's further weights are under "name:input index"."""
+        weights: dict[str, QuantizedWeight] = {}
+        for node in self.nodes:
+            for index, _ in self.weight_inputs(node):
+                source = self.producer(node.inputs[index])
+                if source is None or source.input(0) not in self.constants:
+                    continue
+                inputs = [self.constants.get(name) for name in source.inputs]
+                if found := source.op.quantization(inputs):
+                    key = f"{node.name}:{index}" if node.name in weights else node.name
+                    codes = self.constants[source.inputs[0]]
+                    weights[key] = QuantizedWeight(codes, found.scale, found.zero_point, found.axis, found.block_size)
+        return MappingProxyType(weights)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the constants in a file, where codes below 8 bits are packed."""
+        return sum(stored_bytes(value) for value in self.constants.values())
+
+    def notes(self) -> list[str]:
+        def listed(names: tuple[str, ...]) -> str:
+            return ", ".join(f"{name}: {self.descriptors[name]}" for name in names)
+
+        return [
+            f"Graph {self.name}: {len(self.nodes):,} nodes, {self.nbytes:,} bytes of constants.",
+            f"Inputs: {listed(self.inputs)}",
+            f"Outputs: {listed(self.outputs)}",
+        ]
+
+    def tables(self) -> list[Table]:
+        rows = [(node.name, node.op.name, node.output, str(self.descriptors.get(node.output))) for node in self.nodes]
+        return [Table("Nodes", ("node", "op", "output", "type"), rows)]
+
+    @cached_property
+    def _output_set(self) -> frozenset[str]:
+        return frozenset(self.outputs)
+
+    @cached_property
+    def _nodes_by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def _producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
+
+    @cached_property
+    def _consumers(self) -> dict[str, tuple[Node, ...]]:
+        consumers: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            for name in dict.fromkeys(node.inputs if node.op.reads_values else ()):
+                consumers.setdefault(name, []).append(node)
+        return {name: tuple(nodes) for name, nodes in consumers.items()}
+
+
+def stored_bytes(value: np.ndarray) -> int:
+    """An array's size in a file. NumPy spends a whole byte on each 2- or 4-bit value."""
+    bits = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4}.get(value.dtype.name)
+    return -(-value.size * bits // 8) if bits else value.nbytes

@@ -1,0 +1,27 @@
+"""Lets one function serve NumPy arrays, which need no compilation, and JAX arrays alike."""
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# A NumPy or a JAX array. Their union would need a cast at nearly every operator.
+Array: TypeAlias = Any
+
+
+def namespace(*values: object) -> Any:
+    """`jax.numpy` if any value is a JAX array, otherwise `numpy`."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
+def is_float(dtype: Any) -> bool:
+    """Whether values of this dtype are real numbers. The 8-bit and smaller floats count as codes."""
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and np.dtype(dtype).itemsize > 1
+
+
+def divide_exactly(x: Array, divisor: Array) -> Array:
+    """A true division. XLA would multiply by the reciprocal of a scalar or constant, which moves ties."""
+    if namespace(x, divisor) is np:
+        return x / divisor
+    return x / jax.lax.optimization_barrier(jnp.broadcast_to(divisor, jnp.shape(x)))

@@ -1,0 +1,19 @@
+"""The driver that most passes share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from jgraph.ir import Graph, GraphBuilder, Node
+
+# Adds to the builder what writes the node's outputs and returns something true, or leaves it alone. It matches
+# backwards through `builder.producer`; nodes that its replacement leaves unused are dropped, and free their names.
+Rule = Callable[[GraphBuilder, Node], object]
+
+
+def rewrite(graph: Graph, *rules: Rule, outputs: Sequence[str] | None = None) -> Graph:
+    """One sweep that offers each node to the rules in turn, and copies it if none takes it."""
+    builder = GraphBuilder.like(graph)
+    for node in graph.nodes:
+        if not any(rule(builder, node) for rule in rules):
+            builder.append(node)
+    return replace(builder.build(graph.outputs if outputs is None else outputs), report=graph.report)
