@@ -1,0 +1,160 @@
+"""Activation functions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from jgraph.ir import Op
+from jgraph.ir.range_rules import Bounded, Clamped, Measured
+from jgraph.numerics.arrays import Array, is_float, namespace
+from jgraph.ops.base import Elementwise, check_float
+
+
+class Relu(Elementwise):
+    ranges = Clamped(low=0.0)
+
+    def __call__(self, x: Array) -> Array:
+        return jax.nn.relu(x)
+
+
+@dataclass(frozen=True)
+class Clip(Elementwise):
+    """Cuts values to [min, max]; None is no bound."""
+
+    min: float | None = None
+    max: float | None = None
+
+    @property
+    def ranges(self) -> Clamped:
+        return Clamped(-math.inf if self.min is None else self.min, math.inf if self.max is None else self.max)
+
+    def __call__(self, x: Array) -> Array:
+        number = float if is_float(x.dtype) else int
+        xp = namespace(x)
+        x = x if self.min is None else xp.maximum(x, number(self.min))
+        return x if self.max is None else xp.minimum(x, number(self.max))
+
+
+@dataclass(frozen=True)
+class LeakyRelu(Elementwise):
+    alpha: float = 0.01
+    ranges = Measured(-5, 15)
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        return jnp.where(x < 0, x * self.alpha, x)
+
+
+class PRelu(Elementwise):
+    ranges = Measured()
+
+    def __call__(self, x: Array, slope: Array) -> Array:
+        check_float(x, slope)
+        return jnp.where(x < 0, x * slope, x)
+
+
+@dataclass(frozen=True)
+class Elu(Elementwise):
+    alpha: float = 1.0
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        return jax.nn.elu(x, self.alpha)
+
+
+class Sigmoid(Elementwise):
+    ranges = Bounded(0, 1)
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        return jax.nn.sigmoid(x)
+
+
+@dataclass(frozen=True)
+class HardSigmoid(Elementwise):
+    """`clip(alpha * x + beta, 0, 1)`."""
+
+    alpha: float = 0.2
+    beta: float = 0.5
+    ranges = Bounded(0, 1)
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        return jnp.clip(x * self.alpha + self.beta, 0, 1)
+
+
+class Tanh(Elementwise):
+    ranges = Bounded(-1, 1)
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        return jnp.tanh(x)
+
+
+class Softplus(Elementwise):
+    ranges = Measured(0, 15)
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        return jax.nn.softplus(x)
+
+
+class Silu(Elementwise):
+    """`x * sigmoid(x)`."""
+
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        return x * Sigmoid()(x)
+
+
+class HardSwish(Elementwise):
+    """`x * clip(x / 6 + 1 / 2, 0, 1)`."""
+
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        return x * HardSigmoid(1 / 6)(x)
+
+
+@dataclass(frozen=True)
+class Gelu(Elementwise):
+    approximate: Literal["none", "tanh"] = "none"
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        if self.approximate == "tanh":
+            return jax.nn.gelu(x, approximate=True)
+        return x * 0.5 * (1 + jax.lax.erf(x * math.sqrt(0.5)))
+
+
+@dataclass(frozen=True)
+class AlongAxis(Op):
+    """An op that mixes values along one axis only."""
+
+    axis: int = -1
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return axis != self.axis % inputs[0].ndim
+
+
+class Softmax(AlongAxis):
+    ranges = Bounded(0, 1)
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        return jax.nn.softmax(x, self.axis)
+
+
+class LogSoftmax(AlongAxis):
+    ranges = Measured(-15, 0)
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        return jax.nn.log_softmax(x, self.axis)

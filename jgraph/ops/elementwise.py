@@ -1,0 +1,231 @@
+"""Arithmetic, comparisons and casts, position by position."""
+
+import functools
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgraph.ir.range_rules import Bounded, Measured, NotQuantized, SameAsInput, UnionOfInputs
+from jgraph.numerics.arrays import Array, namespace
+from jgraph.ops.base import Elementwise, check_same_dtype
+
+
+@dataclass(frozen=True)
+class Unary(Elementwise):
+    """An op that is one NumPy function of one input."""
+
+    function: ClassVar[str]
+
+    def __call__(self, x: Array) -> Array:
+        return getattr(namespace(x), self.function)(x)
+
+
+@dataclass(frozen=True)
+class Binary(Elementwise):
+    """An op that is one NumPy function of two inputs of one dtype."""
+
+    function: ClassVar[str]
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        check_same_dtype(a, b)
+        return getattr(namespace(a, b), self.function)(a, b)
+
+
+@dataclass(frozen=True)
+class Variadic(Elementwise):
+    """An op that folds a NumPy function over any number of inputs of one dtype."""
+
+    function: ClassVar[str]
+
+    def __call__(self, first: Array, *rest: Array) -> Array:
+        check_same_dtype(first, *rest)
+        return functools.reduce(getattr(namespace(first, *rest), self.function), rest, first)
+
+
+class Add(Binary):
+    function = "add"
+    ranges = Measured(-20, 20)
+
+
+class Sub(Binary):
+    function = "subtract"
+    ranges = Measured(-20, 20)
+
+
+class Mul(Binary):
+    function = "multiply"
+    ranges = Measured()
+
+
+class Div(Elementwise):
+    """Division; integers round toward zero."""
+
+    ranges = Measured()
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        check_same_dtype(a, b)
+        if not jnp.issubdtype(a.dtype, np.integer):
+            return a / b
+        return (a - namespace(a, b).fmod(a, b)) // b
+
+
+class Pow(Elementwise):
+    """A power, in the base's dtype."""
+
+    ranges = Measured()
+
+    def __call__(self, base: Array, exponent: Array) -> Array:
+        return namespace(base, exponent).power(base, exponent).astype(base.dtype)
+
+
+class Max(Variadic):
+    function = "maximum"
+    ranges = UnionOfInputs()
+
+
+class Min(Variadic):
+    function = "minimum"
+    ranges = UnionOfInputs()
+
+
+class Abs(Unary):
+    function = "abs"
+    ranges = Measured(0, 15)
+
+
+class Neg(Unary):
+    function = "negative"
+    ranges = Measured()
+
+
+class Exp(Unary):
+    function = "exp"
+    ranges = Measured(0, 15)
+
+
+class Log(Unary):
+    function = "log"
+    ranges = Measured()
+
+
+class Sqrt(Unary):
+    function = "sqrt"
+    ranges = Measured(0, 15)
+
+
+class Reciprocal(Unary):
+    function = "reciprocal"
+    ranges = Measured()
+
+
+class Floor(Unary):
+    function = "floor"
+    ranges = Measured()
+
+
+class Ceil(Unary):
+    function = "ceil"
+    ranges = Measured()
+
+
+class Round(Unary):
+    function = "rint"
+    ranges = Measured()
+
+
+class Sign(Unary):
+    function = "sign"
+    ranges = Bounded(-1, 1)
+
+
+class Sin(Unary):
+    function = "sin"
+    ranges = Bounded(-1, 1)
+
+
+class Cos(Unary):
+    function = "cos"
+    ranges = Bounded(-1, 1)
+
+
+class Erf(Elementwise):
+    ranges = Bounded(-1, 1)
+
+    def __call__(self, x: Array) -> Array:
+        return jax.lax.erf(x)
+
+
+class Equal(Binary):
+    function = "equal"
+    ranges = NotQuantized()
+
+
+class Less(Binary):
+    function = "less"
+    ranges = NotQuantized()
+
+
+class LessOrEqual(Binary):
+    function = "less_equal"
+    ranges = NotQuantized()
+
+
+class Greater(Binary):
+    function = "greater"
+    ranges = NotQuantized()
+
+
+class GreaterOrEqual(Binary):
+    function = "greater_equal"
+    ranges = NotQuantized()
+
+
+class And(Binary):
+    function = "logical_and"
+    ranges = NotQuantized()
+
+
+class Or(Binary):
+    function = "logical_or"
+    ranges = NotQuantized()
+
+
+class Xor(Binary):
+    function = "logical_xor"
+    ranges = NotQuantized()
+
+
+class Not(Unary):
+    function = "logical_not"
+    ranges = NotQuantized()
+
+
+class Where(Elementwise):
+    ranges = UnionOfInputs((1, 2))
+
+    def __call__(self, condition: Array, a: Array, b: Array) -> Array:
+        check_same_dtype(a, b)
+        return namespace(condition, a, b).where(condition, a, b)
+
+
+class Identity(Elementwise):
+    """Gives a tensor a second name."""
+
+    ranges = SameAsInput()
+
+    def __call__(self, x: Array) -> Array:
+        return x
+
+
+@dataclass(frozen=True)
+class Cast(Elementwise):
+    """Converts to the dtype of this name, such as "float32"."""
+
+    to: str
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        return x.astype(jax.dtypes.canonicalize_dtype(np.dtype(self.to)))
