@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["MPLBACKEND"] = "agg"
+
+
+def pytest_configure(config):
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("data") and not _data_dir():
+        pytest.skip("JGRAPH_DATA names no folder")
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        if jax.default_backend() != "gpu":
+            pytest.skip("there is no GPU")
+
+
+def _data_dir():
+    folder = os.environ.get("JGRAPH_DATA")
+    return Path(folder).resolve() if folder and Path(folder).is_dir() else None
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The folder of photos, text and ONNX models that tests marked `data` read."""
+    return _data_dir() or pytest.skip("JGRAPH_DATA names no folder")

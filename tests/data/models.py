@@ -1,0 +1,11 @@
+from jgraph.ir import Descriptor, GraphBuilder
+
+
+def taking(metadata=None, **inputs):
+    """A graph that only declares inputs, each as dims or (dims, dtype). A name among the dims may vary."""
+    builder = GraphBuilder(metadata=metadata)
+    for name, spec in inputs.items():
+        dims, dtype = spec if isinstance(spec[0], tuple) else (spec, "float32")
+        shape = tuple(2 if isinstance(dim, str) else dim for dim in dims)
+        builder.input(name, Descriptor(shape, dtype, tuple(dim if isinstance(dim, str) else None for dim in dims)))
+    return builder.build(list(inputs))
