@@ -1,1 +1,8 @@
+"""How a graph runs: compilation and its cache, kernels for each device, and batches split across devices."""
 
+from jgraph.backends.devices import jit, place, replicate
+from jgraph.backends.executable import Executable, compile
+from jgraph.backends.program import Program, lower
+from jgraph.backends.samples import keeps_samples_apart
+
+__all__ = ["Executable", "Program", "compile", "jit", "keeps_samples_apart", "lower", "place", "replicate"]

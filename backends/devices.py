@@ -1,0 +1,100 @@
+"""Devices, meshes, and `jax.jit` with the options that suit each."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jgraph.errors import UnsupportedError
+from jgraph.numerics.arrays import Array
+
+# A `jax.Device`, a platform such as "cpu" or "gpu", one of its devices such as "gpu:1", or None for JAX's default.
+DeviceLike = Any
+
+BATCH_AXIS = "batch"
+
+# Only for speed: results must be right without them, because a nested `jit` cannot take any.
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_experimental_ynn_fusion_type": ""}}
+
+
+def find_device(device: DeviceLike = None, mesh: Mesh | None = None) -> Any:
+    """The device that is meant; for a mesh, this process's first."""
+    if mesh is not None:
+        if device is not None:
+            raise UnsupportedError("pass device= or mesh=, not both.")
+        return batch_mesh(mesh).local_devices[0]
+    device = jax.config.jax_default_device if device is None else device
+    if device is None or isinstance(device, jax.Device):
+        return device or jax.local_devices()[0]
+    platform, _, index = str(device).partition(":")
+    try:
+        return jax.local_devices(backend=platform)[int(index or 0)]
+    except (RuntimeError, ValueError, IndexError) as error:
+        known = ", ".join(f"{found.platform}:{index}" for index, found in enumerate(jax.local_devices()))
+        raise UnsupportedError(f"JAX has no device {device!r} here. It has {known}.") from error
+
+
+def batch_mesh(mesh: Mesh) -> Mesh:
+    """All of a mesh's devices along one axis, which splits batches."""
+    if not isinstance(mesh, Mesh):
+        raise UnsupportedError(f"mesh= takes a jax.sharding.Mesh, not a {type(mesh).__name__}.")
+    return Mesh(mesh.devices.reshape(-1), (BATCH_AXIS,))
+
+
+def jit(function: Callable[..., Any], device: DeviceLike = None, *, mesh: Mesh | None = None, **options: Any) -> Any:
+    """`jax.jit` with the compiler options that are fastest on the device. With a mesh, every host gets all results."""
+    if mesh is not None:
+        options["out_shardings"] = NamedSharding(batch_mesh(mesh), PartitionSpec())
+    found = find_device(device, mesh)
+    nested = jax.jit(function, **options)
+    outermost = jax.jit(function, compiler_options=COMPILER_OPTIONS.get(found.platform), **options)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if device is None else jax.default_device(found):
+            return (nested if is_tracing() else outermost)(*args, **kwargs)
+
+    return call
+
+
+def is_tracing() -> bool:
+    """Whether the caller runs under `jit`, `grad`, `vmap` or the like."""
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return state != get_opaque_trace_state()
+
+
+def place(inputs: Any, device: DeviceLike = None, mesh: Mesh | None = None) -> Any:
+    """A batch on the device, or split across the mesh. Every host passes the whole batch.
+
+    An array whose first axis does not divide among the devices goes whole to each. Either way a jitted function gives
+    the results that it would on one device.
+    """
+    return _put(inputs, device, mesh, split=True)
+
+
+def replicate(values: Any, device: DeviceLike = None, mesh: Mesh | None = None) -> Any:
+    """Parameters on the device, or a whole copy on each of the mesh's."""
+    return _put(values, device, mesh, split=False)
+
+
+def _put(values: Any, device: DeviceLike, mesh: Mesh | None, split: bool) -> Any:
+    found = find_device(device, mesh)
+    if mesh is None:
+        return jax.device_put(values, None if device is None else found)
+    devices = batch_mesh(mesh)
+
+    def put(value: Array) -> Array:
+        divides = split and np.ndim(value) > 0 and len(value) % devices.size == 0
+        sharding = NamedSharding(devices, PartitionSpec(BATCH_AXIS) if divides else PartitionSpec())
+        if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
+            return jax.device_put(value, sharding)
+        value = np.asarray(value)
+        return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+
+    return jax.tree.map(put, values)

@@ -1,0 +1,119 @@
+"""`compile`: a whole graph as one jitted function."""
+
+import functools
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jgraph.backends.batching import run_in_parts
+from jgraph.backends.devices import DeviceLike, batch_mesh, find_device, is_tracing, jit, place
+from jgraph.backends.inputs import check_inputs
+from jgraph.backends.program import Code, lower, select, split_parameters
+from jgraph.errors import GraphError
+from jgraph.ir import Descriptor, Graph
+from jgraph.numerics.arrays import Array
+
+logger = logging.getLogger(__name__)
+
+# How many programs stay compiled after their executables are gone.
+CACHED_PROGRAMS = 32
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What to run and where. `source` is the graph without its weights."""
+
+    code: Code
+    device: Any
+    mesh: Mesh | None
+    inputs: tuple[tuple[str, Descriptor], ...]
+    source: Graph = field(compare=False)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Executable:
+    """A compiled graph. It is a pytree of its parameters, so it composes with `jit`, `vmap` and `grad`.
+
+    Attributes:
+        params: Weights and quantization parameters by name, as the kernels take them.
+    """
+
+    params: dict[str, Array]
+    launch: Launch = field(metadata={"static": True})
+
+    def __call__(self, inputs: Any) -> Any:
+        """Takes an array, or a dict by input name. Gives an array for one output, and a dict by name for several."""
+        return self.apply(self.params, inputs)
+
+    def apply(self, params: Mapping[str, Array], inputs: Any) -> Any:
+        """The call as a pure function of the parameters."""
+        launch = self.launch
+        batch = launch.code.pin(check_inputs(dict(launch.inputs), inputs))
+        if launch.device or (launch.mesh and not is_tracing()):
+            batch = place(batch, launch.device, launch.mesh)
+        outputs = _jitted(launch)(params, batch)
+        names = launch.code.outputs
+        return outputs[names[0]] if len(names) == 1 else {name: outputs[name] for name in names}
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name}: {descriptor}" for name, descriptor in self.launch.inputs)
+        return f"Executable({inputs} -> {', '.join(self.launch.code.outputs)})"
+
+
+def compile(
+    graph: Graph,
+    *,
+    device: DeviceLike = None,
+    outputs: str | Iterable[str] | None = None,
+    integer: bool = False,
+    mesh: Mesh | None = None,
+) -> Executable:
+    """The whole graph as one jitted function. XLA compiles it at the first call with each shape of inputs.
+
+    Args:
+        graph: A float or quantized graph. Quantized values are simulated in float, with straight-through gradients.
+        device: A `jax.Device`, or a name such as "cpu" or "gpu:1".
+        outputs: The tensors to return, by name, in place of the graph's outputs.
+        integer: Whether to use the target runtime's own integer arithmetic.
+        mesh: Devices to split each batch across. Every host passes the whole batch and gets all results.
+    """
+    if not isinstance(graph, Graph):
+        raise GraphError(f"compile takes a Graph, not a {type(graph).__name__}. Make one with jg.load or jg.trace.")
+    if outputs is not None:
+        graph = select(graph, [outputs] if isinstance(outputs, str) else outputs)
+    found = find_device(device, mesh)
+    program = lower(graph, device=device, mesh=mesh, integer=integer)
+    if logger.isEnabledFor(logging.INFO):
+        _log_nodes(graph, program.key.graph, f"{found.platform}:{found.id}")
+    declared = [(name, graph.descriptors[name]) for name in graph.inputs]
+    inputs = tuple((name, Descriptor(given.shape, given.dtype, given.dynamic)) for name, given in declared)
+    launch = Launch(
+        program.key, None if device is None else found, mesh and batch_mesh(mesh), inputs, split_parameters(graph)[0]
+    )
+    return Executable(program.params, launch)
+
+
+@functools.lru_cache(maxsize=CACHED_PROGRAMS)
+def _jitted(launch: Launch) -> Any:
+    def run(params: dict[str, Array], inputs: dict[str, Any]) -> dict[str, Array]:
+        return run_in_parts(launch.code, launch.source, launch.mesh, params, inputs)
+
+    return jit(run, launch.device, mesh=launch.mesh)
+
+
+def _log_nodes(graph: Graph, lowered: Graph, device: str) -> None:
+    kernels = {node.name: node.op.name for node in lowered.nodes}
+    for node in graph.nodes:
+        inputs, outputs = (
+            ", ".join(str(graph.descriptors[name]) for name in names if name) for names in (node.inputs, node.outputs)
+        )
+        logger.info(
+            "Instantiated %r type=%s operation=%s target=%s dtype=%s inputs=(%s) outputs=(%s)",
+            *(node.name, node.op.name, kernels.get(node.name, "folded"), device),
+            *(graph.descriptors[node.output].dtype.name, inputs, outputs),
+        )
