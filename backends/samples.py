@@ -35,7 +35,7 @@ def batched_inputs(inputs: Mapping[str, Example]) -> list[str]:
 
 
 def splits(graph: Graph, inputs: Mapping[str, Example], batched: Collection[str], sizes: tuple[int, int]) -> bool:
-    """Whether a sample gives the same results in a batch of either size. Constants that are left out count as unknown."""
+    """Whether a sample gives the same results in a batch of either size. Missing constants count as unknown."""
     if all(node.op.reads_values for node in graph.nodes):
         # Nothing can depend on the batch size, so any two will do, and the builder has already inferred these.
         example = max(graph.descriptors[next(iter(batched))].shape[0], 1)
@@ -57,7 +57,7 @@ def splits(graph: Graph, inputs: Mapping[str, Example], batched: Collection[str]
 
 
 class _Proof:
-    """Follows the batch through a graph. A tensor holds samples along an axis, or a size, or is the same in any batch."""
+    """Follows the batch. Each tensor holds samples along an axis, or holds a size, or is the same in any batch."""
 
     def __init__(
         self, sizes: tuple[int, int], first: dict[str, Example], second: dict[str, Example], batched: Collection[str]

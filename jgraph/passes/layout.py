@@ -43,7 +43,7 @@ class LayoutChange:
         return self._views.get((tensor, order), tensor), order
 
     def view(self, tensor: str, order: Order | None = None) -> str:
-        """The tensor in this order, by default the declared one. A longer order adds leading axes, as broadcasting does."""
+        """The tensor in this order, by default the declared one. A longer order adds leading axes of size 1."""
         order = self._declared(tensor) if order is None else order
         name, current = self.stored(tensor)
         if order == current:

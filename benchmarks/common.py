@@ -1,0 +1,90 @@
+"""What the benchmarks share: the reference models, photos, ONNX Runtime sessions and side-by-side timing.
+
+JGRAPH_MODELS names a folder of PyTorch exports, and JGRAPH_DATA one with photos/{calibration,validation}/labels.csv.
+"""
+
+import csv
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from PIL import Image
+
+onnxruntime.disable_telemetry_events()
+
+MOBILE = ("mobilenetv2_100", "mobilenetv3_large_100", "efficientnet_b0")
+CNNS = ("resnet18", "resnet50", *MOBILE)
+MODELS = (*CNNS, "vit_base", "distilbert_sst2")
+
+MEAN, STD = np.array([0.485, 0.456, 0.406], np.float32), np.array([0.229, 0.224, 0.225], np.float32)
+SIDE = 224
+
+
+def folder(variable: str) -> Path:
+    """The folder that an environment variable names."""
+    if variable not in os.environ:
+        raise SystemExit(f"Set {variable}: see docs/benchmarks.md.")
+    return Path(os.environ[variable])
+
+
+def model_path(name: str) -> Path:
+    """A model's float ONNX file."""
+    return folder("JGRAPH_MODELS") / f"{name}.onnx"
+
+
+def photos(split: str, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The first photos of "calibration" or "validation" as normalized NCHW floats, and their labels."""
+    root = folder("JGRAPH_DATA") / "photos" / split
+    with open(root / "labels.csv", newline="") as file:
+        rows = list(csv.DictReader(file))[:count]
+    # The validation photos are already scaled.
+    images = [_photo(root / row["file"], 256 if split == "calibration" else None) for row in rows]
+    return np.stack(images), np.array([int(row["label"]) for row in rows])
+
+
+def session(model: Path | bytes, config: Mapping[str, str] | None = None) -> onnxruntime.InferenceSession:
+    """An ONNX Runtime session on the CPU, with default options but for these entries."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    for key, value in (config or {}).items():
+        options.add_session_config_entry(key, value)
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    """The time of one call, which must wait for its own results."""
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def alternate(contenders: Mapping[str, Callable[[], Any]], rounds: int = 3, turn: float = 0.2) -> dict[str, float]:
+    """Each contender's median seconds per call. They take turns of at least `turn` seconds, so drift hits all alike.
+
+    Call each once beforehand, to compile it.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            # ONNX Runtime's threads spin for a while after a run, which would slow the next contender.
+            time.sleep(0.05)
+            end = time.perf_counter() + turn
+            while time.perf_counter() < end:
+                times[name].append(seconds(work))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def _photo(path: Path, short_side: int | None) -> np.ndarray:
+    with Image.open(path) as file:
+        image = file.convert("RGB")
+    if short_side:
+        width, height = (round(side * short_side / min(image.size)) for side in image.size)
+        image = image.resize((width, height), Image.Resampling.BICUBIC)
+    left, top = ((side - SIDE) // 2 for side in image.size)
+    pixels = np.asarray(image.crop((left, top, left + SIDE, top + SIDE)), np.float32) / 255
+    return ((pixels - MEAN) / STD).transpose(2, 0, 1).copy()
