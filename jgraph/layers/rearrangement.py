@@ -1,0 +1,86 @@
+"""Layers that move an image's values between its channels, its pixels and the batch, in TensorFlow's order."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jgraph import ops
+from jgraph.frontends.layer import Layer, Site
+from jgraph.ir import Op
+from jgraph.layers.movement import NO_END, pad_amounts
+
+
+@dataclass(eq=False)
+class ChannelShuffle(Layer):
+    """Interleaves the channels of `groups` equal groups."""
+
+    groups: int
+
+    def add(self, site: Site) -> tuple[str, ...]:
+        if self.groups < 1 or site.channels % self.groups:
+            raise ValueError(f"{self.groups} groups must divide its {site.channels} channels")
+        order = np.arange(site.channels).reshape(self.groups, -1).T.ravel()
+        return site.finish(ops.Gather(axis=site.channel_axis), site.x, order)
+
+
+@dataclass(eq=False)
+class DepthToSpace(Layer):
+    """Spreads the channels over square blocks of pixels."""
+
+    block_size: int
+
+    def add(self, site: Site) -> tuple[str, ...]:
+        return site.finish(*_on_axes(site, ops.DepthToSpace(self.block_size), site.x, 0, site.channel_axis))
+
+
+@dataclass(eq=False)
+class SpaceToDepth(Layer):
+    """Gathers square blocks of pixels into the channels."""
+
+    block_size: int
+
+    def add(self, site: Site) -> tuple[str, ...]:
+        return site.finish(*_on_axes(site, ops.SpaceToDepth(self.block_size), site.x, 0, site.channel_axis))
+
+
+class Reorg(SpaceToDepth):
+    """Arm's name for `SpaceToDepth`."""
+
+
+@dataclass(eq=False)
+class SpaceToBatch(Layer):
+    """Pads with zeros, then gathers square blocks of pixels into the batch."""
+
+    block_size: int
+    padding: Any = 0
+
+    def add(self, site: Site) -> tuple[str, ...]:
+        pads = pad_amounts(site, self.padding)
+        x = site.step(ops.Pad(), site.x, pads) if pads.any() else site.x
+        return site.finish(*_on_axes(site, ops.SpaceToDepth(self.block_size), x, site.channel_axis, 0))
+
+
+@dataclass(eq=False)
+class BatchToSpace(Layer):
+    """Spreads the batch over square blocks of pixels, then crops."""
+
+    block_size: int
+    crops: Any = 0
+
+    def add(self, site: Site) -> tuple[str, ...]:
+        befores, afters = pad_amounts(site, self.crops).reshape(2, -1)
+        last = _on_axes(site, ops.DepthToSpace(self.block_size), site.x, site.channel_axis, 0)
+        if not (befores.any() or afters.any()):
+            return site.finish(*last)
+        return site.finish(ops.Slice(), site.step(*last), befores, np.where(afters, -afters, NO_END))
+
+
+def _on_axes(site: Site, op: Op, x: str, kept: int, depth: int) -> tuple[Op, str]:
+    """Runs an op that takes [kept, depth, height, width], but for the last node, which it returns to be added."""
+    if site.ndim != 4:
+        raise ValueError("it needs images, with two spatial axes")
+    order = (kept, depth, *site.spatial_axes)
+    if order == (0, 1, 2, 3):
+        return op, x
+    return ops.Transpose(tuple(np.argsort(order).tolist())), site.step(op, site.step(ops.Transpose(order), x))
