@@ -56,8 +56,11 @@ class StoredArray:
 
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
-        with _reading(self._path), self._path.open("rb") as raw:
-            file = zipfile.ZipFile(raw).open(self._member) if self._member else raw
+        with (
+            _reading(self._path),
+            self._path.open("rb") as raw,
+            zipfile.ZipFile(raw).open(self._member) if self._member else raw as file,
+        ):
             read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
             self.shape, self._fortran, self.dtype = read_header(file)
             if self.dtype.hasobject and not self._member:

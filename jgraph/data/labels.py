@@ -86,7 +86,7 @@ def _parse(path: Path, finder: _Finder) -> tuple[dict[int, list[str]], int]:
         text = path.read_text(encoding="utf-8-sig")
         for delimiter in ",;\t| ":
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            rows = {reader.line_num: list(map(_plain, row)) for row in reader if "".join(row).strip()}
+            rows = {line: list(map(_plain, row)) for line, row in enumerate(reader, 1) if "".join(row).strip()}
             wide = [row for row in rows.values() if len(row) > 1]
             # With stems such as "3", the labels can look like images too. Only the images are all different.
             hits = [
