@@ -5,6 +5,7 @@ import io
 import re
 import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from jgraph.errors import DataError, FileError, suggest
 
 _LABEL_HEADER = re.compile(r"(label|class|target|category|y)(e?s)?([ _-]?(id|index|idx))?", re.IGNORECASE)
-_WHOLE_NUMBER = re.compile(r"\+?(\d{1,9})([.,]0{1,2})?")
+# "1.000" is left out, since it may mean a thousand.
+_NUMBER = re.compile(r"\+?(\d{1,9}([.,]0{1,2})?|\d\.\d+[eE]\+0?\d)")
 _NUMBER_LIKE = re.compile(r"[-+(']?[\d.,\s']+([eE][-+]?\d+)?[)%]?|n/?a|#n/a|nan|null|-", re.IGNORECASE)
 
 
@@ -25,16 +27,19 @@ def read_csv(path: Path, images: Sequence[Path]) -> tuple[list[str], set[str]]:
     header = next((row for line, row in reversed(rows.items()) if line < listed[0]), [])
     label_column = _label_column(path, header, [rows[line] for line in listed], column)
     found: dict[int, str] = {}
+    unmatched = ""
     for line in listed:
         index, label = finder.find(rows[line][column : column + 1]), _cell(rows[line], label_column)
         if index is None:
+            unmatched = unmatched or f" Line {line} names {_cell(rows[line], column)!r}, which is not in the folder."
             continue
-        if not label or (_NUMBER_LIKE.fullmatch(label) and not _WHOLE_NUMBER.fullmatch(label)):
+        if not label or (_NUMBER_LIKE.fullmatch(label) and _class_number(label) is None):
             raise DataError(f"{path.name}, line {line}: {label!r} is not a class. Write a name or a plain number.")
         if found.setdefault(index, label) != label:
             raise DataError(f"{path.name}, line {line}: {str(images[index])!r} is {label!r}, but was {found[index]!r}.")
     if missing := [image for index, image in enumerate(images) if index not in found]:
-        raise DataError(f"{path.name} has no label for {str(missing[0])!r} ({len(missing)} of {len(images)} images).")
+        count = f"{len(missing)} of {len(images)} images"
+        raise DataError(f"{path.name} has no label for {str(missing[0])!r} ({count}).{unmatched}")
     others = [rows[line] for line in listed if Path(_cell(rows[line], column)).suffix in finder.suffixes]
     names = [found[index] for index in range(len(images))]
     return names, {*names, *(_cell(row, label_column) for row in others)} - {""}
@@ -44,7 +49,7 @@ def number_classes(
     names: Sequence[str], known: set[str], order: Sequence[str] | None
 ) -> tuple[np.ndarray, tuple[str, ...] | None]:
     """A class number for each name, and the sorted names if the numbers are only their places among those."""
-    numbers = {name: int(match[1]) for name in known if (match := _WHOLE_NUMBER.fullmatch(name))}
+    numbers = {name: number for name in known if (number := _class_number(name)) is not None}
     if order is None and len(numbers) == len(known):
         return np.array([numbers[name] for name in names]), None
     if order is None and numbers:
@@ -111,10 +116,18 @@ def _label_column(path: Path, header: list[str], rows: list[list[str]], file_col
     raise DataError(f"cannot tell which column of {str(path)!r} holds the classes. Head exactly one 'label'.")
 
 
+def _class_number(text: str) -> int | None:
+    if not _NUMBER.fullmatch(text):
+        return None
+    number = Decimal(text.replace(",", "."))
+    # A spreadsheet's 1.21E+03 has lost its last digit.
+    return int(number) if number == int(number) and len(number.as_tuple().digits) >= len(str(int(number))) else None
+
+
 def _cell(row: list[str], column: int) -> str:
     return row[column] if column < len(row) else ""
 
 
 def _plain(text: str) -> str:
-    """Without outer spaces, and with accents spelled one way: macOS splits them from their letters."""
-    return unicodedata.normalize("NFC", text).strip()
+    """With spaces and accents each spelled one way: macOS splits accents from their letters."""
+    return " ".join(unicodedata.normalize("NFC", text).split())

@@ -110,6 +110,7 @@ def test_class_subfolders(tmp_path):
         "Photos, March\n\nid\tclass\tfile\n0\t2.0\tb.png\n1\t7.0\té 1.png\n",
         '"é 1.png" 7\nb.png 2\nelsewhere.png 5\n',
         "é 1, 7\nB, 2",
+        "é\xa01.png,7.000e+00\nb.png,2.00E+00",
         "file,label\nC:\\photos\\é 1.png,7\n./b.png,2\nb.png,2\n",
         unicodedata.normalize("NFD", "file,label\né 1.png,7\nb.png,2\n"),
     ],
@@ -123,6 +124,8 @@ def test_labels_csv_as_people_save_it(text, tmp_path):
     ("text", "message"),
     [
         (b"file,label\na.png,1\n", "no label for 'b.png'"),
+        (b"file,label\na.png,1\nc.png,1\n", "Line 3 names 'c.png'"),
+        (b"file,label\na.png,1\nb.png,1.21E+03\n", "line 3"),
         (b"file,label\na.png,1\nb.png,\n", "line 3"),
         (b"file,label\na.png,1\nb.png,1.5\n", "line 3: '1.5'"),
         (b"file,label\na.png,1\nb.png,cat\n", "mix numbers"),
