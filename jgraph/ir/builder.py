@@ -35,6 +35,7 @@ class GraphBuilder:
         self.descriptors: dict[str, Descriptor] = {}
         self.examples: dict[str, Example] = {}
         self._doubled: dict[str, Example] = {}
+        self._declared: dict[str, tuple[int | str, ...]] = {}
         self._varying: set[str] = set()
         self._producers: dict[str, Node] = {}
         self._taken: set[str] = set()
@@ -49,7 +50,11 @@ class GraphBuilder:
         for name, value in graph.constants.items():
             builder.constant(value, name)
         builder.reserve(name for node in graph.nodes for name in (node.name, *node.outputs))
+        builder._declared = {name: graph.descriptors[name].dims for name in graph.outputs if name in graph.descriptors}
         return builder
+
+    def __contains__(self, tensor: str) -> bool:
+        return tensor in self.descriptors
 
     def reserve(self, names: Iterable[str]) -> None:
         """Keeps `fresh` from giving out names that will be needed later."""
@@ -89,24 +94,26 @@ class GraphBuilder:
         """Adds a node and returns its first output's name. See `add_node`."""
         return self.add_node(op, *inputs, name=name, outputs=[output] if output else None).output
 
-    def add_node(
-        self, op: Op, *inputs: Operand, name: str | None = None, outputs: Sequence[str] | None = None
-    ) -> Node:
+    def add_node(self, op: Op, *inputs: Operand, name: str | None = None, outputs: Sequence[str] | None = None) -> Node:
         """Adds a node under exactly this name, or a fresh one.
 
         Without `outputs`, a single output is named after the node, and several are "name:0", "name:1" and so on.
         With them, the node has as many of the op's outputs as are named.
         """
+        return self.append(self.wire(op, *inputs, name=name, outputs=outputs))
+
+    def wire(self, op: Op, *inputs: Operand, name: str | None = None, outputs: Sequence[str] | None = None) -> Node:
+        """The node that `add_node` would add. Only its array operands are added, as constants."""
         name = name or self.fresh(op.name.lower())
         names = [self._operand(operand, f"{name}/input{index}") for index, operand in enumerate(inputs)]
         while names and not names[-1]:
             names.pop()
-        return self.append(Node(name, op, tuple(names), tuple(outputs or ())))
+        return Node(name, op, tuple(names), tuple(outputs or ()))
 
     def append(self, node: Node) -> Node:
         """Adds a node as it is, but for naming its outputs if it has none."""
         for name in node.inputs:
-            if name and name not in self.descriptors:
+            if name and name not in self:
                 raise GraphError(f"{node} reads {name!r}, which nothing writes. {suggest(name, self.descriptors)}")
         examples = infer_node(node, self.examples)
         if len(node.outputs) > len(examples):
@@ -137,10 +144,18 @@ class GraphBuilder:
         """Whether a tensor's shape is certain never to vary, because no dynamic input leads to it."""
         return tensor not in self._varying
 
+    def is_resizable(self, tensor: str) -> bool:
+        """Whether a tensor can still be computed when all dynamic sizes are doubled."""
+        return tensor in self._doubled
+
+    def declare(self, tensor: str, dims: Sequence[int | str]) -> None:
+        """Records the sizes that a model states for an output, so that those which may vary keep their names."""
+        self._declared[tensor] = tuple(dims)
+
     def build(self, outputs: Sequence[str]) -> Graph:
         """The graph that computes these tensors, without the nodes and constants that they do not need."""
         for name in outputs:
-            if name not in self.descriptors:
+            if name not in self:
                 raise GraphError(f"the graph has no tensor {name!r}. {suggest(name, self.descriptors)}")
         if not outputs:
             raise GraphError("a graph needs at least one output.")
@@ -158,9 +173,21 @@ class GraphBuilder:
             tuple(outputs),
             tuple(reversed(nodes)),
             {name: value for name, value in self.constants.items() if name in needed},
-            {name: descriptor for name, descriptor in self.descriptors.items() if name in needed},
+            {name: self._as_declared(name) for name in self.descriptors if name in needed},
             self.metadata,
         )
+
+    def _as_declared(self, name: str) -> Descriptor:
+        descriptor, declared = self.descriptors[name], self._declared.get(name)
+        if declared is None or len(declared) != descriptor.ndim:
+            return descriptor
+        names = list(descriptor.dynamic)
+        for axis, dim in enumerate(declared):
+            if names[axis] and isinstance(dim, str) and dim != UNNAMED:
+                names[axis] = dim
+            elif dim == descriptor.shape[axis] and not self.is_resizable(name):
+                names[axis] = None
+        return replace(descriptor, dynamic=tuple(names))
 
     def _operand(self, operand: Operand, name: str) -> str:
         if operand is None or isinstance(operand, str):
@@ -168,7 +195,7 @@ class GraphBuilder:
         return self.constant(operand, self.fresh(name))
 
     def _define(self, name: str, descriptor: Descriptor, example: Example) -> None:
-        if name in self.descriptors:
+        if name in self:
             raise GraphError(f"two tensors are named {name!r}. Give each its own name.")
         self._taken.add(name)
         self.descriptors[name] = descriptor
@@ -186,7 +213,7 @@ class GraphBuilder:
         if doubled is None or doubled.ndim != example.ndim:
             return (UNNAMED,) * example.ndim
         names: list[str | None] = [UNNAMED if a != b else None for a, b in zip(example.shape, doubled.shape)]
-        first = self.descriptors[self.inputs[0]] if self.inputs else None
+        first = self.descriptors.get(self.inputs[0]) if self.inputs else None
         if names and names[0] and first and first.shape[:1] == example.shape[:1]:
             names[0] = (doubled.shape[0] == 2 * first.shape[0] and first.dynamic[0]) or UNNAMED
         return tuple(names)

@@ -13,6 +13,9 @@ from jgraph.numerics.arrays import Array
 # Sees each tensor by name as it is made, and returns what its consumers get.
 Tap = Callable[[str, Array], Array]
 
+# Shape arithmetic is tiny. Anything larger is not worth computing just to learn shapes.
+LARGEST_TRACKED_VALUE = 1024
+
 # What NumPy, JAX and the ops raise for inputs that do not fit.
 MISFITS = (TypeError, ValueError, IndexError, ZeroDivisionError, OverflowError, AssertionError)
 
@@ -39,7 +42,7 @@ def evaluate(graph: Graph, values: Mapping[str, Array], tap: Tap | None = None) 
 
 def static_tensors(graph: Graph) -> set[str]:
     """The tensors whose values must be known while tracing, because shapes depend on them."""
-    static: set[str] = set()
+    static = _deciding_subgraphs(graph)
     for node in reversed(graph.nodes):
         if node.op.reads_values and not static.isdisjoint(node.outputs):
             static.update(node.inputs)
@@ -96,6 +99,19 @@ def data_dependent(node: Node, index: int) -> Error:
         f"the shape that {node} gives depends on the values in {node.inputs[index]!r}, which are known only at run "
         "time. Cut the graph before it with outputs=."
     )
+
+
+def _deciding_subgraphs(graph: Graph) -> set[str]:
+    """The small inputs of subgraphs that follow from constants and shapes alone: conditions, counts and sizes."""
+    known, deciding = set(graph.constants), set()
+    for node in graph.nodes:
+        if node.op.subgraphs:
+            weights = {node.inputs[index] for index, _ in graph.weight_inputs(node)}
+            candidates = (known.intersection(node.inputs) - weights) & graph.descriptors.keys()
+            deciding.update(name for name in candidates if graph.descriptors[name].size <= LARGEST_TRACKED_VALUE)
+        if not node.op.reads_values or known.issuperset(filter(None, node.inputs)):
+            known.update(node.outputs)
+    return deciding
 
 
 def _apply(node: Node, inputs: list[Array]) -> tuple[Array, ...]:

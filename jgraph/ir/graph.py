@@ -163,7 +163,11 @@ class Graph(Tabular):
         return {name: tuple(nodes) for name, nodes in consumers.items()}
 
 
+def stored_bits(dtype: np.dtype) -> int:
+    """One value's size in a file. NumPy spends a whole byte on each 2- or 4-bit value."""
+    return {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4}.get(dtype.name, 8 * dtype.itemsize)
+
+
 def stored_bytes(value: np.ndarray) -> int:
-    """An array's size in a file. NumPy spends a whole byte on each 2- or 4-bit value."""
-    bits = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4}.get(value.dtype.name)
-    return -(-value.size * bits // 8) if bits else value.nbytes
+    """An array's size in a file."""
+    return -(-value.size * stored_bits(value.dtype) // 8)

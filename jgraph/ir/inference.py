@@ -10,13 +10,10 @@ import jax
 import numpy as np
 
 from jgraph.errors import ShapeError
-from jgraph.ir.evaluator import MISFITS, call, data_dependent, fold, misfit
+from jgraph.ir.evaluator import LARGEST_TRACKED_VALUE, MISFITS, call, data_dependent, fold, misfit
 from jgraph.ir.graph import Graph, Node
 from jgraph.ir.op import Op
 from jgraph.numerics.arrays import Array
-
-# Shape arithmetic is tiny. Anything larger is not worth computing just to learn shapes.
-LARGEST_TRACKED_VALUE = 1024
 
 
 class Spec(NamedTuple):

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from jgraph.ir.range_rules import RangeRule
 from jgraph.numerics import Quantization
@@ -16,7 +16,7 @@ REGISTRY: dict[str, type["Op"]] = {}
 
 
 @dataclass(frozen=True)
-class Op(ABC):
+class Op(ABC):  # noqa: B024 (its abstract methods are hidden from type checkers)
     """An operation: a frozen dataclass whose fields are its attributes.
 
     A subclass states `ranges` and defines `__call__`, which is at once its JAX lowering, its constant folder and,
@@ -62,6 +62,11 @@ class Op(ABC):
     def subgraphs(self) -> tuple["Graph", ...]:
         """The graphs that this op runs. All that they use from outside is among the node's inputs."""
         return ()
+
+    def with_subgraphs(self, graphs: Sequence["Graph"]) -> Self:
+        """The same op with other `subgraphs`, which have the same inputs and outputs."""
+        names = [f.name for f in fields(self) if any(getattr(self, f.name) is graph for graph in self.subgraphs)]
+        return replace(self, **dict(zip(names, graphs, strict=True)))
 
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         """Whether the slices of input `index` along `axis` (not negative) go through alone and in order.

@@ -1,17 +1,15 @@
 """Activation functions."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
-from jgraph.ir import Op
 from jgraph.ir.range_rules import Bounded, Clamped, Measured
 from jgraph.numerics.arrays import Array, is_float, namespace
-from jgraph.ops.base import Elementwise, check_float
+from jgraph.ops.base import AlongAxis, Elementwise, check_float
 
 
 class Relu(Elementwise):
@@ -135,13 +133,40 @@ class Gelu(Elementwise):
 
 
 @dataclass(frozen=True)
-class AlongAxis(Op):
-    """An op that mixes values along one axis only."""
+class Selu(Elementwise):
+    alpha: float = 1.6732632423543772
+    gamma: float = 1.0507009873554805
+    ranges = Measured()
 
-    axis: int = -1
+    def __call__(self, x: Array) -> Array:
+        return self.gamma * Elu(self.alpha)(x)
 
-    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
-        return axis != self.axis % inputs[0].ndim
+
+@dataclass(frozen=True)
+class Celu(Elementwise):
+    alpha: float = 1.0
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        return jax.nn.celu(x, self.alpha)
+
+
+class Mish(Elementwise):
+    """`x * tanh(softplus(x))`."""
+
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        return x * jnp.tanh(Softplus()(x))
+
+
+class Softsign(Elementwise):
+    ranges = Bounded(-1, 1)
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        return jax.nn.soft_sign(x)
 
 
 class Softmax(AlongAxis):
@@ -158,3 +183,12 @@ class LogSoftmax(AlongAxis):
     def __call__(self, x: Array) -> Array:
         check_float(x)
         return jax.nn.log_softmax(x, self.axis)
+
+
+class Hardmax(AlongAxis):
+    """One at the first maximum, and zero elsewhere."""
+
+    ranges = Bounded(0, 1)
+
+    def __call__(self, x: Array) -> Array:
+        return jax.nn.one_hot(jnp.argmax(x, self.axis), x.shape[self.axis], dtype=x.dtype, axis=self.axis)

@@ -4,11 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import jax
+import numpy as np
+
 from jgraph.ir import Op
 from jgraph.numerics.arrays import Array, is_float
 
 # "channels_first" is ONNX's NCHW with OIHW weights; "channels_last" is Flax's NHWC with HWIO weights. Any rank.
 Layout = Literal["channels_first", "channels_last"]
+
+LONGEST_AXIS = 2**26
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,16 @@ class Elementwise(Op):
 
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         return True
+
+
+@dataclass(frozen=True)
+class AlongAxis(Op):
+    """An op that mixes values along one axis only."""
+
+    axis: int = -1
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return index == 0 and axis != self.axis % inputs[0].ndim
 
 
 def check_same_dtype(*inputs: Array) -> None:
@@ -30,3 +45,25 @@ def check_float(*inputs: Array) -> None:
     check_same_dtype(*inputs)
     if not is_float(inputs[0].dtype):
         raise TypeError("it needs floats; cast or dequantize first")
+
+
+def check_indices(indices: Array) -> None:
+    """Refuses indices that are not integers."""
+    if indices.dtype.kind not in "iu":
+        raise TypeError("its indices must be integers")
+
+
+def check_length(length: int) -> None:
+    """Refuses an axis too long to index, before anything of that length is allocated."""
+    if not 0 <= length <= LONGEST_AXIS:
+        raise ValueError(f"an axis of its output would have length {length:,}, and the limit is {LONGEST_AXIS:,}")
+
+
+def as_indices(x: Array) -> Array:
+    """Positions in ONNX's int64, as far as JAX computes in it."""
+    return x.astype(jax.dtypes.canonicalize_dtype(np.int64))
+
+
+def along(vector: Array, axis: int, ndim: int) -> Array:
+    """A vector reshaped to broadcast along one axis of a tensor."""
+    return vector.reshape([vector.size if other == axis % ndim else 1 for other in range(ndim)])

@@ -1,6 +1,7 @@
-"""Arithmetic, comparisons and casts, position by position."""
+"""Arithmetic and casts, position by position."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgraph.ir.range_rules import Bounded, Measured, NotQuantized, SameAsInput, UnionOfInputs
+from jgraph.ir.range_rules import Bounded, Measured, SameAsInput, UnionOfInputs
 from jgraph.numerics.arrays import Array, namespace
 from jgraph.ops.base import Elementwise, check_same_dtype
 
@@ -70,6 +71,19 @@ class Div(Elementwise):
         if not jnp.issubdtype(a.dtype, np.integer):
             return a / b
         return (a - namespace(a, b).fmod(a, b)) // b
+
+
+@dataclass(frozen=True)
+class Mod(Elementwise):
+    """The remainder, with the divisor's sign, or with the dividend's if `fmod` is set."""
+
+    fmod: bool = False
+    ranges = Measured()
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        check_same_dtype(a, b)
+        xp = namespace(a, b)
+        return xp.fmod(a, b) if self.fmod else xp.mod(a, b)
 
 
 class Pow(Elementwise):
@@ -141,66 +155,11 @@ class Sign(Unary):
     ranges = Bounded(-1, 1)
 
 
-class Sin(Unary):
-    function = "sin"
-    ranges = Bounded(-1, 1)
-
-
-class Cos(Unary):
-    function = "cos"
-    ranges = Bounded(-1, 1)
-
-
 class Erf(Elementwise):
     ranges = Bounded(-1, 1)
 
     def __call__(self, x: Array) -> Array:
         return jax.lax.erf(x)
-
-
-class Equal(Binary):
-    function = "equal"
-    ranges = NotQuantized()
-
-
-class Less(Binary):
-    function = "less"
-    ranges = NotQuantized()
-
-
-class LessOrEqual(Binary):
-    function = "less_equal"
-    ranges = NotQuantized()
-
-
-class Greater(Binary):
-    function = "greater"
-    ranges = NotQuantized()
-
-
-class GreaterOrEqual(Binary):
-    function = "greater_equal"
-    ranges = NotQuantized()
-
-
-class And(Binary):
-    function = "logical_and"
-    ranges = NotQuantized()
-
-
-class Or(Binary):
-    function = "logical_or"
-    ranges = NotQuantized()
-
-
-class Xor(Binary):
-    function = "logical_xor"
-    ranges = NotQuantized()
-
-
-class Not(Unary):
-    function = "logical_not"
-    ranges = NotQuantized()
 
 
 class Where(Elementwise):
@@ -218,6 +177,21 @@ class Identity(Elementwise):
 
     def __call__(self, x: Array) -> Array:
         return x
+
+
+@dataclass(frozen=True)
+class Print(Elementwise):
+    """Prints its input whenever it runs, and passes it on. An ONNX file leaves the printing out."""
+
+    label: str = ""
+    ranges = SameAsInput()
+
+    def __call__(self, x: Array) -> Array:
+        jax.debug.print(self.label.replace("{", "{{").replace("}", "}}") + ": {}", x)
+        return x
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return False  # A split batch would be printed in pieces.
 
 
 @dataclass(frozen=True)

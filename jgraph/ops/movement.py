@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -10,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from jgraph.ir import Op
 from jgraph.ir.range_rules import SameAsInput, UnionOfInputs
 from jgraph.numerics.arrays import Array, namespace
-from jgraph.ops.base import check_same_dtype
+from jgraph.ops.base import check_length, check_same_dtype
 
 
 @dataclass(frozen=True)
@@ -146,3 +147,90 @@ class Slice(Op):
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         axes = inputs[3] if len(inputs) > 3 and inputs[3] is not None else np.arange(inputs[1].size)
         return index == 0 and axis not in axes % inputs[0].ndim
+
+
+class Tile(Op):
+    ranges = SameAsInput()
+    static_inputs = (1,)
+
+    def __call__(self, x: Array, repeats: np.ndarray) -> Array:
+        if repeats.shape != (x.ndim,):
+            raise ValueError("it needs one repeat count for each axis")
+        return namespace(x).tile(x, repeats.tolist())
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return index == 0 and inputs[1][axis] == 1
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """`pads` lists all the starts, then all the ends. A negative one cuts values off."""
+
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant"
+    static_inputs = (1, 3)
+
+    @property
+    def ranges(self) -> SameAsInput | UnionOfInputs:
+        return UnionOfInputs((0, 2)) if self.mode == "constant" else SameAsInput()
+
+    def __call__(self, x: Array, pads: np.ndarray, constant_value: Array = None, axes: Array = None) -> Array:
+        widths = self.widths(x.ndim, pads, axes)
+        if any(size + min(before, 0) + min(after, 0) < 0 for size, (before, after) in zip(x.shape, widths)):
+            raise ValueError("it cuts off more than there is")
+        x = x[tuple(slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in zip(x.shape, widths))]
+        widths = [(max(before, 0), max(after, 0)) for before, after in widths]
+        xp = namespace(x, constant_value)
+        if self.mode == "constant":
+            return xp.pad(x, widths, constant_values=0 if constant_value is None else constant_value.reshape(()))
+        for axis, width in enumerate(widths):
+            if any(width):
+                check_length(x.shape[axis] + sum(width))
+                x = xp.take(x, np.pad(np.arange(x.shape[axis]), width, self.mode), axis)
+        return x
+
+    @staticmethod
+    def widths(ndim: int, pads: np.ndarray, axes: np.ndarray | None = None) -> list[tuple[int, int]]:
+        """The padding before and after each axis."""
+        widths = [(0, 0)] * ndim
+        starts, ends = pads.reshape(2, -1).tolist()
+        for axis, before, after in zip(range(ndim) if axes is None else axes.tolist(), starts, ends, strict=True):
+            widths[axis] = (before, after)
+        return widths
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return index == 0 and not any(self.widths(inputs[0].ndim, inputs[1], *inputs[3:])[axis])
+
+
+@dataclass(frozen=True)
+class BlockShuffle(Op):
+    """Trades channels for square blocks of pixels, in images with channels first.
+
+    In mode "DCR" a channel's index counts the block's row, its column and then the depth. In "CRD" depth is first.
+    """
+
+    blocksize: int
+    mode: Literal["DCR", "CRD"] = "DCR"
+    ranges = SameAsInput()
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return axis == 0
+
+
+class DepthToSpace(BlockShuffle):
+    def __call__(self, x: Array) -> Array:
+        batch, channels, height, width = x.shape
+        block, depth = self.blocksize, channels // self.blocksize**2
+        if self.mode == "DCR":
+            blocks = x.reshape(batch, block, block, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
+        else:
+            blocks = x.reshape(batch, depth, block, block, height, width).transpose(0, 1, 4, 2, 5, 3)
+        return blocks.reshape(batch, depth, height * block, width * block)
+
+
+class SpaceToDepth(BlockShuffle):
+    def __call__(self, x: Array) -> Array:
+        batch, depth, height, width = x.shape
+        block = self.blocksize
+        blocks = x.reshape(batch, depth, height // block, block, width // block, block)
+        blocks = blocks.transpose((0, 3, 5, 1, 2, 4) if self.mode == "DCR" else (0, 1, 3, 5, 2, 4))
+        return blocks.reshape(batch, depth * block**2, height // block, width // block)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgraph.ir.range_rules import Averaged, SameAsInput
+from jgraph.ir.range_rules import Averaged, Measured, SameAsInput
 from jgraph.numerics.arrays import Array, is_float
-from jgraph.ops.base import check_float
+from jgraph.ops.base import along, check_float
 from jgraph.ops.windows import Spatial, Window, Windowed
 
 
@@ -82,8 +82,18 @@ class AveragePool(Pool):
             taps = starts[:, None] + np.arange(window.kernel[index]) * window.dilations[index]
             first, end = (-before, shape[axis] + after) if self.count_include_pad else (0, shape[axis])
             counts = np.maximum(((taps >= first) & (taps < end)).sum(1), 1)
-            factors.append(counts.reshape([-1 if other == axis else 1 for other in range(len(shape))]))
+            factors.append(along(counts, axis, len(shape)))
         return np.asarray(math.prod(factors))
+
+
+@dataclass(frozen=True)
+class LpPool(Pool):
+    p: int = 2
+    ranges = Measured(0, 15)
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        return self.reduce(jnp.abs(x) ** self.p, np.zeros((), x.dtype), jax.lax.add) ** (1 / self.p)
 
 
 class GlobalAveragePool(Spatial):

@@ -1,12 +1,17 @@
-"""Reductions over axes."""
+"""Reductions, searches and running totals along axes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from jgraph.ir import Op
-from jgraph.ir.range_rules import Averaged, Measured, SameAsInput
-from jgraph.numerics.arrays import Array, namespace
+from jgraph.ir.range_rules import Averaged, Measured, NotQuantized, SameAsInput
+from jgraph.numerics.arrays import Array, is_float, namespace
+from jgraph.ops.base import AlongAxis, as_indices
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,129 @@ class ReduceMean(Reduce):
 
 
 class ReduceMax(Reduce):
-    function = "max"
     ranges = SameAsInput()
+
+    def __call__(self, x: Array) -> Array:
+        return namespace(x).max(x, self.axes, keepdims=self.keepdims, initial=_extremes(x.dtype)[0])
 
 
 class ReduceMin(Reduce):
-    function = "min"
     ranges = SameAsInput()
+
+    def __call__(self, x: Array) -> Array:
+        return namespace(x).min(x, self.axes, keepdims=self.keepdims, initial=_extremes(x.dtype)[1])
+
+
+class ReduceL1(Reduce):
+    function = "sum"
+    ranges = Measured(0, 15)
+
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(abs(x))
+
+
+class ReduceSumSquare(Reduce):
+    function = "sum"
+    ranges = Measured(0, 15)
+
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(x * x)
+
+
+class ReduceL2(Reduce):
+    function = "sum"
+    ranges = Measured(0, 15)
+
+    def __call__(self, x: Array) -> Array:
+        return namespace(x).sqrt(super().__call__(x * x)).astype(x.dtype)
+
+
+class ReduceLogSum(Reduce):
+    function = "sum"
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        return namespace(x).log(super().__call__(x)).astype(x.dtype)
+
+
+class ReduceLogSumExp(Reduce):
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        return jax.nn.logsumexp(x, self.axes, keepdims=self.keepdims).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class ArgExtreme(AlongAxis):
+    """The position of the first extreme value along an axis, or of the last."""
+
+    axis: int = 0
+    keepdims: bool = True
+    select_last_index: bool = False
+    function: ClassVar[str]
+    ranges = NotQuantized()
+
+    def __call__(self, x: Array) -> Array:
+        xp = namespace(x)
+        searched = xp.flip(x, self.axis) if self.select_last_index else x
+        found = getattr(xp, self.function)(searched, self.axis, keepdims=self.keepdims)
+        return as_indices(x.shape[self.axis] - 1 - found if self.select_last_index else found)
+
+
+class ArgMax(ArgExtreme):
+    function = "argmax"
+
+
+class ArgMin(ArgExtreme):
+    function = "argmin"
+
+
+@dataclass(frozen=True)
+class TopK(AlongAxis):
+    """The `k` largest or smallest values in order, and their positions. Of equal values the first comes first."""
+
+    largest: bool = True
+    ranges = NotQuantized()
+    static_inputs = (1,)
+
+    def __call__(self, x: Array, k: np.ndarray) -> tuple[Array, Array]:
+        rows = jnp.moveaxis(x, self.axis, -1)
+        _, positions = jax.lax.top_k(rows if self.largest else -rows if is_float(x.dtype) else ~rows, k.item())
+        positions = jnp.moveaxis(positions, -1, self.axis)
+        return jnp.take_along_axis(x, positions, self.axis), as_indices(positions)
+
+
+@dataclass(frozen=True)
+class Cumulative(AlongAxis):
+    """A running total along `axis`, which is an attribute here. An `exclusive` one leaves each position's own out."""
+
+    exclusive: bool = False
+    reverse: bool = False
+    function: ClassVar[str]
+    neutral: ClassVar[int]
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        xp = namespace(x)
+        rows = xp.moveaxis(x, self.axis, 0)[:: -1 if self.reverse else 1]
+        if self.exclusive:
+            rows = xp.concatenate([xp.full_like(rows[:1], self.neutral), rows[:-1]])
+        totals = getattr(xp, self.function)(rows, 0, x.dtype)
+        return xp.moveaxis(totals[:: -1 if self.reverse else 1], 0, self.axis)
+
+
+class CumSum(Cumulative):
+    function = "cumsum"
+    neutral = 0
+
+
+class CumProd(Cumulative):
+    function = "cumprod"
+    neutral = 1
+
+
+def _extremes(dtype: np.dtype) -> tuple[Array, Array]:
+    """The least and greatest value of a dtype: the maximum and minimum of nothing."""
+    if dtype.kind in "iu":
+        return dtype.type(np.iinfo(dtype).min), dtype.type(np.iinfo(dtype).max)
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)

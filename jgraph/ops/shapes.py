@@ -1,4 +1,4 @@
-"""Ops that read shapes, or make a tensor from one."""
+"""Ops that read shapes, or make a tensor from sizes."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 from jgraph.ir import Op
 from jgraph.ir.range_rules import NotQuantized
 from jgraph.numerics.arrays import Array
+from jgraph.ops.base import check_length, check_same_dtype
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,14 @@ class Size(Op):
 
     def __call__(self, x: Array) -> Array:
         return np.array(math.prod(x.shape), np.int64)
+
+
+class Range(Op):
+    ranges = NotQuantized()
+    static_inputs = (0, 1, 2)
+
+    def __call__(self, start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> Array:
+        check_same_dtype(start, limit, delta)
+        count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
+        check_length(count)
+        return (start.item() + np.arange(count) * delta.item()).astype(start.dtype)

@@ -61,16 +61,21 @@ class Windowed(Spatial):
         padding, output = [], []
         for axis, (size, stride) in enumerate(zip(sizes, strides)):
             reach = (kernel[axis] - 1) * dilations[axis] + 1
-            before, after = pads[axis], pads[rank + axis]
-            if self.auto_pad.startswith("SAME"):
-                total = max((-(-size // stride) - 1) * stride + reach - size, 0)
-                before = total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2
-                after = total - before
+            before, after, count = self.fit(axis, size, (pads[axis], pads[rank + axis]), reach, stride)
             padding.append((before, after))
-            output.append(self.positions(size, before, after, reach, stride))
+            output.append(count)
         if min(output) < 1:
             raise ValueError(f"its window {tuple(kernel)} is larger than the padded input")
         return Window(tuple(kernel), tuple(strides), tuple(dilations), tuple(padding), tuple(output))
+
+    def fit(self, axis: int, size: int, pads: tuple[int, int], reach: int, stride: int) -> tuple[int, int, int]:
+        """One spatial axis's padding before and after, and its output size."""
+        before, after = pads
+        if self.auto_pad.startswith("SAME"):
+            total = max((-(-size // stride) - 1) * stride + reach - size, 0)
+            before = total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2
+            after = total - before
+        return before, after, self.positions(size, before, after, reach, stride)
 
     def positions(self, size: int, before: int, after: int, reach: int, stride: int) -> int:
         """How many windows fit along one axis."""

@@ -1,0 +1,154 @@
+"""An ONNX model as a graph."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
+
+from jgraph import ops
+from jgraph.errors import FileError, GraphError, ShapeError, UnsupportedError, suggest
+from jgraph.formats import examples, limits
+from jgraph.formats.examples import Inputs
+from jgraph.formats.onnx.catalogue import Catalogue
+from jgraph.formats.onnx.ordering import needed_nodes, reads
+from jgraph.formats.onnx.scope import Model, Scope, opset_versions
+from jgraph.formats.onnx.tensors import declared_dims, to_dtype
+from jgraph.ir import Descriptor, Graph, GraphBuilder
+from jgraph.ir.descriptor import UNNAMED
+from jgraph.ir.report import Report
+
+OLDEST_OPSET = 7
+REPORT_KEY = "jgraph.report"
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def read(path: Path, *, shapes: Shapes | None, outputs: Sequence[str] | None) -> Graph:
+    """The graph in an ONNX file."""
+    data = path.read_bytes()
+    if data.startswith(b"version https://git-lfs"):
+        raise FileError(f"'{path}' is only a Git LFS pointer. Fetch the model itself with `git lfs pull`.")
+    fault = f"'{path}' is damaged, or is not an ONNX model. jgraph loads .onnx files and its own .safetensors files."
+    try:
+        proto = ModelProto.FromString(data)
+    except DecodeError as error:
+        raise FileError(fault) from error
+    del data
+    if not proto.graph.output or not proto.opset_import:
+        raise FileError(fault)
+    return from_model(proto, shapes=shapes, outputs=outputs, path=path)
+
+
+def from_model(
+    proto: ModelProto, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None, path: Path | None = None
+) -> Graph:
+    """The graph of an ONNX model. See `jgraph.load`; `path` is where the model's external data is looked for."""
+    opset, newest = opset_versions(proto.opset_import).get(""), onnx.defs.onnx_opset_version()
+    if opset is not None and not OLDEST_OPSET <= opset <= newest:
+        advice = "Upgrade the onnx package." if opset > newest else "Convert it with onnx.version_converter."
+        raise UnsupportedError(f"the model has opset {opset}, and jgraph reads {OLDEST_OPSET} to {newest}. {advice}")
+    if proto.graph.sparse_initializer:
+        raise UnsupportedError("the model has sparse initializers. Export it with dense weights.")
+    limits.check_node_count(len(proto.graph.node))
+    names = _output_names(proto.graph, outputs)
+    nodes = needed_nodes(proto.graph.node, names)
+    catalogue = Catalogue(proto.functions)
+    catalogue.check(nodes)
+    model = Model(path, catalogue.find)
+    used = None if outputs is None else {*names, *(name for node in nodes for name in reads(node))}
+    inputs = _declared_inputs(proto.graph, used, shapes or {})
+    errors: list[ShapeError] = []
+    for guess in examples.guesses(inputs, shapes or {}):
+        try:
+            builder = _build(proto, model, nodes, guess, names)
+        except ShapeError as error:
+            errors.append(error)
+            continue
+        graph = builder.build(names)
+        if not all(map(builder.is_resizable, names)) and (fixed := examples.with_fixed_batch(graph)):
+            graph = _build(proto, model, nodes, fixed, names).build(names)
+        limits.check_weights(graph)
+        return _with_metadata(graph, proto)
+    if len(errors) == 1:
+        raise errors[0]
+    first = {name: descriptor.shape for name, descriptor in next(examples.guesses(inputs, shapes or {})).items()}
+    raise ShapeError(f"{errors[0]} That is with the example shapes={first}. Pass shapes= that suit the model.")
+
+
+def _output_names(graph: GraphProto, outputs: Sequence[str] | None) -> list[str]:
+    if outputs is None:
+        return list(dict.fromkeys(value.name for value in graph.output))
+    known = {*(value.name for value in (*graph.input, *graph.initializer)), *(n for x in graph.node for n in x.output)}
+    for name in outputs:
+        if not name or name not in known:
+            raise GraphError(f"outputs= names {name!r}, which is no tensor of the model. {suggest(name, known)}")
+    return list(dict.fromkeys(outputs))
+
+
+def _declared_inputs(graph: GraphProto, used: set[str] | None, shapes: Shapes) -> Inputs:
+    """The inputs that have no default value, and that a cut graph still uses."""
+    initializers = {tensor.name for tensor in graph.initializer}
+    values = {v.name: v for v in graph.input if v.name not in initializers and (used is None or v.name in used)}
+    given = examples.checked_shapes(shapes, values)
+    return {name: _declared_input(value, given.get(name)) for name, value in values.items()}
+
+
+def _declared_input(value: ValueInfoProto, shape: tuple[int, ...] | None) -> Descriptor:
+    if not value.type.HasField("tensor_type"):
+        raise UnsupportedError(f"input {value.name!r} is not a tensor, and jgraph takes only tensors.")
+    dims = declared_dims(value)
+    if dims is None and shape is None:
+        raise ShapeError(f"the model states no shape for input {value.name!r}. Pass an example with shapes=.")
+    dims = (UNNAMED,) * len(shape or ()) if dims is None else dims
+    return Descriptor(
+        tuple(dim if isinstance(dim, int) else 1 for dim in dims),
+        to_dtype(value.type.tensor_type.elem_type),
+        tuple(None if isinstance(dim, int) else dim for dim in dims),
+    )
+
+
+def _build(proto: ModelProto, model: Model, nodes: list[NodeProto], inputs: Inputs, outputs: list[str]) -> GraphBuilder:
+    builder = GraphBuilder(proto.graph.name or "graph")
+    for name, descriptor in inputs.items():
+        limits.check_tensor(name, descriptor)
+    scope = Scope(
+        model,
+        builder,
+        opset_versions(proto.opset_import),
+        initializers={tensor.name: tensor for tensor in proto.graph.initializer},
+        tensors={name: builder.input(name, descriptor) for name, descriptor in inputs.items()},
+        renamed=_renamed_for_outputs(nodes, outputs),
+    )
+    for name, tensor in zip(outputs, scope.read(nodes, outputs)):
+        if not isinstance(tensor, str):
+            raise UnsupportedError(f"output {name!r} is a sequence, and jgraph gives only tensors.")
+        if tensor != name:
+            builder.add(ops.Identity(), tensor, output=name)
+    for value in proto.graph.output:
+        if (dims := declared_dims(value)) is not None:
+            builder.declare(value.name, dims)
+    return builder
+
+
+def _renamed_for_outputs(nodes: list[NodeProto], outputs: list[str]) -> dict[str, str]:
+    """Gives an output's name to the tensor that it copies, so that no Identity has to stay."""
+    copies = {n.output[0]: n.input[0] for n in nodes if n.op_type in ("Identity", "Dropout") and n.input}
+    written = {name for node in nodes for name in node.output}.difference(outputs)
+    renamed: dict[str, str] = {}
+    for name in outputs:
+        source = name
+        while copies.get(source) in written:
+            source = copies[source]
+        if source in written:
+            renamed.setdefault(source, name)
+    return renamed
+
+
+def _with_metadata(graph: Graph, proto: ModelProto) -> Graph:
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    report = metadata.pop(REPORT_KEY, None)
+    return replace(graph, metadata=metadata, report=Report.from_dict(json.loads(report)) if report else None)

@@ -1,0 +1,176 @@
+"""Readers of quantized ops. One that works on codes becomes Dequantize, the float op and Quantize."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jgraph import ops
+from jgraph.formats.onnx.readers.layers import softmax_steps
+from jgraph.formats.onnx.readers.table import integers, reads
+from jgraph.formats.onnx.scope import Source, Step
+from jgraph.formats.onnx.tensors import to_dtype
+from jgraph.formats.packing import unpack
+from jgraph.ir.builder import Operand
+
+MS = "com.microsoft."
+
+
+@reads("QuantizeLinear", MS + "QuantizeLinear")
+def _quantize(n: Source) -> None:
+    n.take("precision")
+    if not n.take("saturate", 1):
+        raise n.unsupported("does not saturate")
+    code = n.take("output_dtype")
+    parameters = _parameters(n, n.inputs[1], n.input(2), to_dtype(code) if code else np.dtype(np.uint8))
+    n.finish(n.op(ops.Quantize), n.inputs[0], *parameters)
+
+
+@reads("DequantizeLinear", MS + "DequantizeLinear")
+def _dequantize(n: Source) -> None:
+    parameters = _parameters(n, n.inputs[1], n.input(2), None if n.input(2) else n.descriptor(0).dtype)
+    steps: list[Step] = [(n.op(ops.Dequantize), *parameters)]
+    if (code := n.take("output_dtype")) and to_dtype(code) != n.descriptor(1).dtype:
+        steps.append((ops.Cast(to_dtype(code).name),))
+    n.chain(n.inputs[0], steps)
+
+
+@reads("DynamicQuantizeLinear")
+def _dynamic_quantize(n: Source) -> None:
+    n.finish(ops.DynamicQuantize(), *n.inputs)
+
+
+@reads("QLinearConv")
+def _conv(n: Source) -> None:
+    step = (n.op(ops.Conv), _real(n, 3, axis=0), _bias(n, n.input(8), n.inputs[1], n.inputs[4]))
+    _requantize(n, _real(n, 0), [step], 6)
+
+
+@reads("QLinearMatMul")
+def _matmul(n: Source) -> None:
+    _requantize(n, _real(n, 0, axis=-2), [(ops.MatMul(), _real(n, 3, axis=-1))], 6)
+
+
+@reads(MS + "QGemm")
+def _gemm(n: Source) -> None:
+    transposed, alpha = n.take("transB", 0), n.take("alpha", 1.0)
+    a, bias = _real(n, 0), _bias(n, n.input(6), n.inputs[1], n.inputs[4])
+    steps: list[Step] = [(ops.Transpose((1, 0)),)] if n.take("transA") else []
+    steps.append((ops.Gemm(bool(transposed)), _real(n, 3, axis=0 if transposed else 1), bias))
+    _requantize(n, a, steps if alpha == 1 else [*steps, (ops.Mul(), np.float32(alpha))], 7)
+
+
+@reads(MS + "QLinearAdd", MS + "QLinearMul")
+def _binary(n: Source) -> None:
+    _requantize(n, _real(n, 0), [(_float_op(n)(), _real(n, 3))], 6)
+
+
+@reads(MS + "QLinearSigmoid", MS + "QLinearLeakyRelu", MS + "QLinearAveragePool", MS + "QLinearGlobalAveragePool")
+def _unary(n: Source) -> None:
+    layout = {"layout": "channels_last"} if n.take("channels_last") else {}
+    _requantize(n, _real(n, 0), [(n.op(_float_op(n), **layout),)], 3)
+
+
+@reads(MS + "QLinearSoftmax")
+def _softmax(n: Source) -> None:
+    x = _real(n, 0)
+    _requantize(n, x, softmax_steps(n, "Softmax", x, n.take("opset")), 3)
+
+
+@reads(MS + "QLinearConcat")
+def _concat(n: Source) -> None:
+    first, *rest = (_real(n, index) for index in range(2, len(n.inputs), 3))
+    _requantize(n, first, [(n.op(ops.Concat), *rest)], 0, like=2)
+
+
+@reads(MS + "QLinearWhere")
+def _where(n: Source) -> None:
+    _requantize(n, n.inputs[0], [(ops.Where(), _real(n, 1), _real(n, 4))], 7, like=1)
+
+
+@reads(MS + "DynamicQuantizeMatMul")
+def _dynamic_matmul(n: Source) -> None:
+    _dense(n, _dynamically_quantized(n, n.inputs[0]), _real(n, 1, axis=-1), n.input(4))
+
+
+@reads(MS + "MatMulIntegerToFloat")
+def _matmul_to_float(n: Source) -> None:
+    a = dequantized(n, n.inputs[0], n.inputs[2], n.input(4))
+    _dense(n, a, dequantized(n, n.inputs[1], n.inputs[3], n.input(5), axis=-1), n.input(6))
+
+
+@reads(MS + "MatMulNBits")
+def _matmul_n_bits(n: Source) -> None:
+    rows, columns, bits, block_size = n.take("K"), n.take("N"), n.take("bits", 4), n.take("block_size")
+    n.take("accuracy_level")
+    packed, scales, zero_points = (n.constant(index) for index in (1, 2, 3))
+    plain = not n.input(3) or (zero_points is not None and zero_points.dtype == np.uint8)
+    if packed is None or scales is None or not plain or n.input(4) or bits not in (2, 4, 8):
+        raise n.unsupported("needs constant 2-, 4- or 8-bit codes and zero points, in order")
+    dtype, blocks = np.dtype(f"uint{bits}"), -(-rows // block_size)
+
+    def by_column(data: np.ndarray, count: int) -> np.ndarray:
+        return unpack(data.reshape(-1), dtype, (columns, data.size * 8 // bits // columns))[:, :count].T
+
+    middle = np.full((blocks, columns), 2 ** (bits - 1), dtype)
+    parameters = scales.reshape(columns, blocks).T, middle if zero_points is None else by_column(zero_points, blocks)
+    _dense(n, n.inputs[0], n.add(ops.Dequantize(0, block_size), by_column(packed, rows), *parameters), n.input(5))
+
+
+def dequantized(n: Source, codes: str, scale: str, zero_point: str, axis: int = 1) -> str:
+    """The real values of codes. Nodes that read the same codes share one Dequantize."""
+    key = (codes, scale, zero_point, axis)
+    if key not in n.scope.shared:
+        descriptor = n.builder.descriptors[codes]
+        parameters = _parameters(n, scale, zero_point, descriptor.dtype)
+        n.scope.shared[key] = n.add(ops.Dequantize(axis % max(descriptor.ndim, 1)), codes, *parameters)
+    return n.scope.shared[key]
+
+
+def _real(n: Source, index: int, axis: int = 1) -> str:
+    """The real values of the input at `index`, which its scale and zero point follow."""
+    return dequantized(n, n.inputs[index], n.inputs[index + 1], n.input(index + 2), axis)
+
+
+def _bias(n: Source, codes: str, input_scale: str, weight_scale: str) -> str:
+    return codes and dequantized(n, codes, n.add(ops.Mul(), input_scale, weight_scale), "", axis=-1)
+
+
+def _dynamically_quantized(n: Source, x: str) -> str:
+    return n.add(ops.Dequantize(), *n.add_all(ops.DynamicQuantize(), x, count=3))
+
+
+def _dense(n: Source, x: str, weight: str, bias: str) -> None:
+    n.chain(x, [(ops.MatMul(), weight), (ops.Add(), bias)] if bias else [(ops.MatMul(), weight)])
+
+
+def _requantize(n: Source, x: str, steps: Sequence[Step], index: int, like: int = 0) -> None:
+    """Applies the steps, then quantizes with the scale and zero point at `index` if there are any.
+
+    Without a zero point, the codes have the dtype of input `like`.
+    """
+    if n.input(index):
+        dtype = n.descriptor(like).dtype
+        steps = [*steps, (ops.Quantize(), *_parameters(n, n.inputs[index], n.input(index + 1), dtype))]
+    n.chain(x, steps)
+
+
+def _float_op(n: Source) -> type:
+    return getattr(ops, n.node.op_type.removeprefix("QLinear"))
+
+
+def _parameters(n: Source, scale: str, zero_point: str, dtype: np.dtype | None) -> list[Operand]:
+    """A scale and a zero point of one shape, as scalars if they are single values. `dtype` is for a missing one."""
+    descriptors = n.builder.descriptors
+
+    def scalar(name: str) -> str:
+        single = name in n.builder.constants and descriptors[name].shape == (1,)
+        return n.add(ops.Squeeze(), name) if single else name
+
+    scale = scalar(scale)
+    zero = (
+        scalar(zero_point) if zero_point else n.builder.constant(np.zeros((), dtype), n.builder.fresh(f"{scale}/zero"))
+    )
+    if scale in descriptors and zero in descriptors and descriptors[scale].ndim > descriptors[zero].ndim:
+        value, shape = n.builder.constants.get(zero), descriptors[scale].shape
+        return [scale, n.add(ops.Expand(), zero, integers(shape)) if value is None else np.full(shape, value)]
+    return [scale, zero]

@@ -1,0 +1,156 @@
+"""Ops that read or write at positions given by a tensor. A negative position counts from the end.
+
+While JAX runs it cannot raise an error, so a float read from beyond the end is NaN.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from jgraph.ir import Op
+from jgraph.ir.range_rules import Measured, NotQuantized, SameAsInput, UnionOfInputs
+from jgraph.numerics.arrays import Array, namespace
+from jgraph.ops.base import along, check_indices, check_same_dtype
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Takes whole slices along an axis. A constant table is an embedding, whose rows are its channels."""
+
+    axis: int = 0
+    ranges = SameAsInput()
+
+    def __call__(self, x: Array, indices: Array) -> Array:
+        check_indices(indices)
+        axis = normalize_axis_index(self.axis, x.ndim)
+        if isinstance(indices, np.ndarray) and ((indices < -x.shape[axis]) | (indices >= x.shape[axis])).any():
+            raise ValueError(f"its indices reach beyond the {x.shape[axis]} positions of axis {axis}")
+        return namespace(x, indices).take(x, indices, axis)
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return index == 1 or axis != self.axis % inputs[0].ndim
+
+    def weight_axis(self, index: int, ndim: int) -> int | None:
+        return self.axis % ndim if index == 0 and ndim > 1 else None
+
+
+@dataclass(frozen=True)
+class GatherElements(Op):
+    axis: int = 0
+    ranges = SameAsInput()
+
+    def __call__(self, x: Array, indices: Array) -> Array:
+        check_indices(indices)
+        axis = normalize_axis_index(self.axis, x.ndim)
+        covered = x[tuple(slice(None if other == axis else size) for other, size in enumerate(indices.shape))]
+        return namespace(x, indices).take_along_axis(covered, indices, axis)
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return axis != self.axis % inputs[0].ndim and inputs[0].shape[axis] == inputs[1].shape[axis]
+
+
+@dataclass(frozen=True)
+class GatherND(Op):
+    batch_dims: int = 0
+    ranges = SameAsInput()
+
+    def __call__(self, x: Array, indices: Array) -> Array:
+        check_indices(indices)
+        batches = [
+            along(np.arange(size), axis, indices.ndim - 1) for axis, size in enumerate(x.shape[: self.batch_dims])
+        ]
+        return jnp.asarray(x).at[(*batches, *jnp.moveaxis(indices, -1, 0))].get(mode="fill")
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return axis < self.batch_dims or (index == 1 and axis < inputs[1].ndim - 1)
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """A copy of a tensor with updates written into it, or combined with what is there."""
+
+    reduction: Literal["none", "add", "mul", "max", "min"] = "none"
+
+    @property
+    def ranges(self) -> UnionOfInputs | Measured:
+        return Measured() if self.reduction in ("add", "mul") else UnionOfInputs((0, 2))
+
+    def write(self, x: Array, positions: Sequence[Array], updates: Array) -> Array:
+        check_same_dtype(x, updates)
+        method = {"none": "set", "mul": "multiply"}.get(self.reduction, self.reduction)
+        return getattr(jnp.asarray(x).at[tuple(positions)], method)(updates)
+
+
+class ScatterND(Scatter):
+    def __call__(self, x: Array, indices: Array, updates: Array) -> Array:
+        check_indices(indices)
+        return self.write(x, list(namespace(indices).moveaxis(indices, -1, 0)), updates)
+
+
+@dataclass(frozen=True)
+class ScatterElements(Scatter):
+    axis: int = 0
+
+    def __call__(self, x: Array, indices: Array, updates: Array) -> Array:
+        check_indices(indices)
+        positions = list(np.indices(indices.shape, sparse=True))
+        positions[self.axis] = indices
+        return self.write(x, positions, updates)
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return axis != self.axis % inputs[0].ndim and inputs[0].shape[axis] == inputs[1].shape[axis]
+
+
+@dataclass(frozen=True)
+class OneHot(Op):
+    """`values[1]` at each index along a new axis of length `depth`, and `values[0]` elsewhere."""
+
+    axis: int = -1
+    ranges = NotQuantized()
+    static_inputs = (1,)
+
+    def __call__(self, indices: Array, depth: np.ndarray, values: Array) -> Array:
+        count, indices = int(depth.item()), indices.astype(np.int32)
+        hot = jax.nn.one_hot(jnp.where(indices < 0, indices + count, indices), count, dtype=bool, axis=self.axis)
+        return jnp.where(hot, values[1], values[0])
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return index == 0
+
+
+@dataclass(frozen=True)
+class Trilu(Op):
+    """Keeps the triangle above or below diagonal `k` of each matrix, and zeroes the rest."""
+
+    upper: bool = True
+    ranges = UnionOfInputs((0,))
+
+    def __call__(self, x: Array, k: Array = None) -> Array:
+        xp = namespace(x, k)
+        diagonals = xp.arange(x.shape[-1]) - xp.arange(x.shape[-2])[:, None] - (0 if k is None else k.reshape(()))
+        return xp.where(diagonals >= 0 if self.upper else diagonals <= 0, x, np.zeros((), x.dtype))
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return index == 0 and axis < inputs[0].ndim - 2
+
+
+@dataclass(frozen=True)
+class ReverseSequence(Op):
+    """Reverses the first `lengths[i]` steps of each sequence i."""
+
+    batch_axis: int = 1
+    time_axis: int = 0
+    ranges = SameAsInput()
+
+    def __call__(self, x: Array, lengths: Array) -> Array:
+        steps = along(jnp.arange(x.shape[self.time_axis]), self.time_axis, x.ndim)
+        lengths = along(lengths, self.batch_axis, x.ndim)
+        return jnp.take_along_axis(x, jnp.where(steps < lengths, lengths - 1 - steps, steps), self.time_axis)
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return index == 1 or axis != self.time_axis
