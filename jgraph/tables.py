@@ -44,6 +44,12 @@ def printable(text: object) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def shorten(text: object, length: int = 44) -> str:
+    """Printable text that fits a label. A long name keeps its end, which tells layers apart."""
+    text = printable(text)
+    return text if len(text) <= length else "…" + text[-length:]
+
+
 def show(value: Any) -> str:
     """A cell's value as text."""
     if value is None:

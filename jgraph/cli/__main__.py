@@ -1,0 +1,3 @@
+from jgraph.cli import main
+
+main()

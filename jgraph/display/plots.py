@@ -1,0 +1,158 @@
+"""The plots. Each returns a matplotlib figure in the user's own style, which a notebook shows by itself."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from jgraph.analysis import Comparison, Evaluation, TensorPair
+from jgraph.errors import GraphError, UnsupportedError, require
+from jgraph.ir import Graph
+from jgraph.tables import shorten
+
+BINS = 120
+
+
+def plot_histogram(pair: TensorPair) -> Any:
+    """A tensor's float and quantized values, with its clip range. `pair` is `comparison[name]`."""
+    figure, axes = _figure(pair.error.name, "value", "count")
+    series = {"float": pair.reference, "quantized": pair.quantized}
+    series = {label: values[np.isfinite(values)].astype(np.float32) for label, values in series.items()}
+    edges = np.histogram_bin_edges(np.concatenate(list(series.values())), BINS)
+    if pair.error.clip and (steps := np.diff(np.unique(series["quantized"]))).size:
+        # Bins that hold unlike numbers of codes would draw a comb that is not in the values.
+        step = max(float(steps.min()), float(edges[-1] - edges[0]) / 2**16)
+        width = step * math.ceil((edges[1] - edges[0]) / step)
+        edges = np.arange(edges[0] // width, edges[-1] // width + 3) * width - step / 2
+    for label, values in series.items():
+        filled = label == "float"
+        axes.stairs(np.histogram(values, edges)[0], edges, fill=filled, alpha=0.5 if filled else 1, label=label)
+    for index, bound in enumerate(pair.error.clip or ()):
+        label = None if index else f"clip range ({pair.error.clipped:.3%} outside)"
+        axes.axvline(bound, color="C3", linestyle="--", label=label)
+    axes.set_yscale("log")
+    axes.legend()
+    return figure
+
+
+def plot_channels(source: TensorPair | Graph, layer: str | None = None, *, axis: int | None = None) -> Any:
+    """Each channel's range: of an activation, given `comparison[name]`, or of a weight, given a graph and a layer.
+
+    Args:
+        axis: The channel axis. By default a weight's output channels, and for an activation axis 1 if the tensor
+            looks like NCHW, otherwise the last.
+    """
+    if isinstance(source, Graph):
+        title, clip = f"{layer}: weight", None
+        values, natural = _weight(source, str(layer))
+    else:
+        title, clip, values = source.error.name, source.error.clip, source.reference
+        natural = 1 if values.ndim == 4 and values.shape[1] != values.shape[2] == values.shape[3] else -1
+    axis = (natural if axis is None else axis) % values.ndim
+    channels = np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1).astype(np.float32)
+    figure, axes = _figure(title, f"channel (axis {axis})", "range")
+    axes.stairs(channels.max(1), np.arange(len(channels) + 1) - 0.5, baseline=channels.min(1), fill=True)
+    axes.use_sticky_edges = False
+    if clip:
+        axes.hlines(clip, -0.5, len(channels) - 0.5, color="C3", linestyle="--", label="clip range")
+        axes.legend()
+    return figure
+
+
+def plot_error(comparison: Comparison) -> Any:
+    """SQNR along the depth of the graph. The steepest drops are named."""
+    errors = [error for error in comparison.errors.values() if math.isfinite(error.sqnr)]
+    sqnr = np.array([error.sqnr for error in errors])
+    figure, axes = _figure("Error along the depth", "tensor, in the order of the graph", "SQNR (dB)")
+    axes.plot(sqnr, marker=".")
+    drops = np.diff(sqnr)
+    for place in np.argsort(drops)[:3] + 1:
+        if drops[place - 1] < 0:
+            axes.plot(place, sqnr[place], "o", label=f"{drops[place - 1]:.1f} dB at {_text(errors[place].name)}")
+    if (drops < 0).any():
+        axes.legend()
+    return figure
+
+
+def plot_sensitivity(sensitivity: Any, top: int = 15) -> Any:
+    """The weights and activations with the largest shares of the output's error, from `jg.sensitivity`."""
+    shares = sorted(sensitivity.shares.items(), key=lambda item: -item[1])[:top]
+    figure, axes = _figure("Sensitivity", "share of the output error (%)", "", height=1.2 + 0.2 * len(shares))
+    bars = axes.barh(range(len(shares)), [100 * share for _, share in shares])
+    axes.bar_label(bars, fmt="%.1f", padding=3, fontsize="small")
+    axes.set_yticks(range(len(shares)), [_text(name) for name, _ in shares], fontsize="small")
+    axes.margins(x=0.08, y=0.02)
+    axes.invert_yaxis()
+    return figure
+
+
+def plot_tradeoff(results: Any, measure: str | None = None) -> Any:
+    """Accuracy against size, from `jg.tune`'s result or from evaluations by name.
+
+    Args:
+        measure: For evaluations: a score's name, "agreement" or "sqnr". By default, the first that they all have.
+    """
+    if not isinstance(results, Mapping):
+        figure, axes = _figure("Accuracy against size", "size (MB)", results.measure)
+        axes.plot([point.size / 1e6 for point in results.curve], [point.value for point in results.curve], marker=".")
+        return figure
+    measures = [_measures(evaluation) for evaluation in results.values()]
+    measure = _common_measure(measures, measure)
+    figure, axes = _figure("Accuracy against size", "size (MB)", "SQNR (dB)" if measure == "sqnr" else measure)
+    for (name, evaluation), values in zip(results.items(), measures):
+        axes.plot(evaluation.size / 1e6, values[measure], "o", label=f" {_text(name)}")
+    axes.legend()
+    return figure
+
+
+def _measures(evaluation: Evaluation) -> dict[str, float]:
+    others = {"agreement": evaluation.agreement, "sqnr": min(evaluation.sqnr.values(), default=None)}
+    scores = {name: score.value for name, score in evaluation.scores.items()}
+    return scores | {name: value for name, value in others.items() if value is not None}
+
+
+def _common_measure(measures: Sequence[dict[str, float]], wanted: str | None) -> str:
+    common = [name for first in measures[:1] for name in first if all(name in each for each in measures)]
+    if not common or (wanted and wanted not in common):
+        have = ", ".join(map(repr, common)) or "nothing; evaluate them with labels= or reference="
+        raise UnsupportedError(f"cannot plot {wanted or 'accuracy'}. What all the evaluations have is {have}.")
+    return wanted or common[0]
+
+
+def _weight(graph: Graph, layer: str) -> tuple[np.ndarray, int]:
+    node = graph.node(layer)
+    for index, axis in graph.weight_inputs(node):
+        if node.inputs[index] in graph.constants:
+            return graph.constants[node.inputs[index]], axis
+        if layer in graph.weights and graph.weights[layer].codes.shape == graph.descriptors[node.inputs[index]].shape:
+            return graph.weights[layer].dequantize(), axis
+    raise GraphError(f"{node} has no weight. For an activation, pass comparison[name].")
+
+
+def _figure(title: str, x: str, y: str, height: float = 3.2) -> tuple[Any, Any]:
+    figure = _figure_class()(figsize=(7.5, height), layout="constrained")
+    axes = figure.subplots()
+    axes.set(title=_text(title), xlabel=x, ylabel=_text(y), axisbelow=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return figure, axes
+
+
+@cache
+def _figure_class() -> Any:
+    """A figure that shows without pyplot, whose global list would keep it alive and show it twice."""
+
+    def as_png(figure: Any) -> bytes:
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png")
+        return picture.getvalue()
+
+    return type("Plot", (require("matplotlib.figure", "Plotting").Figure,), {"_repr_png_": as_png})
+
+
+def _text(text: object) -> str:
+    """Text that matplotlib does not read as a formula."""
+    return shorten(text).replace("$", r"\$")
