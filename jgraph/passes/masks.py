@@ -1,0 +1,29 @@
+"""Finds attention masks, whose huge or infinite values are meant and must never enter a range."""
+
+from jgraph import ops
+from jgraph.ir import Graph
+from jgraph.ir.range_rules import SameAsInput
+from jgraph.ops.base import Elementwise
+
+
+def masked_tensors(graph: Graph) -> set[str]:
+    """The tensors that may hold a mask: the sums and selections that a softmax reads, and what they are made of."""
+    before_softmax: set[str] = set()
+    masked: set[str] = set()
+    for node in reversed(graph.nodes):
+        op = node.op
+        if isinstance(op, ops.Softmax | ops.LogSoftmax):
+            before_softmax.add(node.inputs[0])
+        elif isinstance(op, Elementwise | ops.Concat) or isinstance(op.ranges, SameAsInput):
+            if before_softmax.isdisjoint(node.outputs):
+                continue
+            before_softmax.update(node.inputs)
+            if isinstance(op, ops.Add | ops.Sub | ops.Where | ops.Min) or not masked.isdisjoint(node.outputs):
+                masked.update(node.inputs, node.outputs)
+    # What follows a masked sum on its way to the softmax holds the mask too.
+    for node in graph.nodes:
+        if not before_softmax.isdisjoint(node.outputs) and not isinstance(node.op, ops.Softmax | ops.LogSoftmax):
+            passes_on = isinstance(node.op, Elementwise | ops.Concat) or isinstance(node.op.ranges, SameAsInput)
+            if passes_on and not masked.isdisjoint(node.inputs):
+                masked.update(node.outputs)
+    return masked - {""}

@@ -1,0 +1,36 @@
+"""What the quantizer and the integer mode need to know of a runtime."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An integer kernel, which replaces an op whose inputs all come from Dequantize.
+
+    Attributes:
+        weighted: Input 1 is a constant weight, and input 2 an int32 bias.
+        float_output: It also runs when no Quantize follows.
+    """
+
+    weighted: bool = False
+    float_output: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A deployment runtime's rules.
+
+    Attributes:
+        kernels: The integer kernels, by op name.
+        code_types: The activation types that the kernels take.
+        signed_weight_bits: How many bits of a signed weight its kernels sum without saturating. Depthwise
+            convolutions are exempt.
+        one_weight_zero_point: All channels of a weight must have the same zero point.
+    """
+
+    name: str
+    kernels: Mapping[str, Kernel]
+    code_types: tuple[str, ...]
+    signed_weight_bits: int
+    one_weight_zero_point: bool
