@@ -1,7 +1,8 @@
-"""Runs the notebooks, each in an empty folder. With --store, writes their outputs back."""
+"""Runs the notebooks, each in a temporary folder. With --store, writes their outputs back."""
 
 import argparse
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -16,6 +17,7 @@ NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 def run(path: Path, store: bool) -> None:
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(NOTEBOOKS / "photos.py", folder)
         NotebookClient(notebook, timeout=600, record_timing=False, resources={"metadata": {"path": folder}}).execute()
     if store:
         for cell in notebook.cells:

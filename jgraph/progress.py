@@ -42,13 +42,14 @@ def _notebook_bar(description: str, total: int | None) -> Iterator[Update]:
         position = f' value="{done}" max="{total}"' if total else ""
         return {"text/html": f"<progress{position}></progress> {html.escape(description)}"}
 
+    handle, shown = display(bundle(0), raw=True, display_id=True), time.monotonic()
+
     def update(done: int) -> None:
         nonlocal shown
         if time.monotonic() - shown > NOTEBOOK_INTERVAL:
             handle.update(bundle(done), raw=True)
             shown = time.monotonic()
 
-    handle, shown = display(bundle(0), raw=True, display_id=True), time.monotonic()
     try:
         yield update
     finally:

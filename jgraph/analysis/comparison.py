@@ -119,7 +119,7 @@ def compare(
     source = batches(graph, data, batch_size=BATCH_SIZE)
     runs = [backends.compile(each, outputs=names, device=device) for each in (reference, graph)]
     clips = {name: clip_range(graph, name) for name in names}
-    bounds = {name: np.float32(clip or (-np.inf, np.inf)) for name, clip in clips.items()}
+    bounds = {name: np.array(clip or (-np.inf, np.inf), np.float32) for name, clip in clips.items()}
     totals, extremes = np.zeros((len(names), 4)), np.full((len(names), 2), -np.inf)
     for batch in track(source, "Comparing"):
         measured = jax.device_get(_measure(runs, batch.inputs, bounds))

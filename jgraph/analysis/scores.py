@@ -102,6 +102,6 @@ class UserMetric:
         if not reference:
             return Score(value)
         count, rng = len(jax.tree.leaves(outputs)[0]), np.random.default_rng(0)
-        differences = [np.subtract(*measure(rng.integers(count, size=count))) for _ in range(RESAMPLES)]
+        differences = [a - b for a, b in (measure(rng.integers(count, size=count)) for _ in range(RESAMPLES))]
         low, high = np.nanpercentile(differences, [2.5, 97.5])
         return Score(value, reference[0], (float(low), float(high)))

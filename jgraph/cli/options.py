@@ -100,7 +100,8 @@ class DataOptions:
         given = labels if isinstance(labels, Path) else None
         data: Any = path
         if path.is_dir():
-            data = jg.data.ImageFolder(path, self.preprocessing(*graphs), labels is True, classes and _lines(classes))
+            names = _lines(classes) if classes else None
+            data = jg.data.ImageFolder(path, self.preprocessing(*graphs), labels is True, names)
         elif path.exists() and (unused := [each.name for each in fields(self)[1:] if getattr(self, each.name)]):
             raise DataError(f"--{unused[0]} is for a folder of images. The arrays in {str(path)!r} go in as they are.")
         return jg.data.batches(graphs[0], data, labels=given, batch_size=self.batch_size)

@@ -38,6 +38,9 @@ class ImageFolder:
 class ImageRows:
     """A folder's images as one model's input. Crops are spooled, so that each image is decoded once."""
 
+    labels: np.ndarray | None
+    classes: tuple[str, ...] | None
+
     def __init__(self, folder: ImageFolder, graph: Graph) -> None:
         root = Path(folder.path).expanduser()
         if not root.is_dir():

@@ -119,7 +119,7 @@ class Preprocessing:
         scaled = (width, height) if self.stretch else (image.width * wanted // have, image.height * wanted // have)
         left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
         image = image.resize(scaled, Image.Resampling[self.interpolation.upper()])
-        pixels = np.atleast_3d(image.crop((left, top, left + width, top + height)))
+        pixels = np.atleast_3d(np.asarray(image.crop((left, top, left + width, top + height))))
         return pixels[..., ::-1] if self.color == "bgr" else pixels
 
     def normalize(self, crops: np.ndarray) -> np.ndarray:

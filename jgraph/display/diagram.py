@@ -83,7 +83,8 @@ def _label(box: Box) -> str:
 
 def _cluster(repeat: Repeat, boxes: list[Box], last: int) -> str:
     members = " ".join(f"n{place}" for place in range(repeat.start, min(repeat.start + repeat.length, last + 1)))
-    label = f"<b>× {repeat.count}</b>{BREAK}ends at {_text(boxes[repeat.stop - 1].name)}{BREAK}"
+    count = f'<font point-size="15"><b>× {repeat.count}</b></font>'
+    label = f"{count}{BREAK}ends at {_text(boxes[repeat.stop - 1].name)}{BREAK}"
     style = f'labeljust=l style="rounded,dashed" color="{LINE}"'
     return f"subgraph cluster{repeat.start} {{ label=<{label}> {style} {members} }}"
 

@@ -31,7 +31,7 @@ def plot_histogram(pair: TensorPair) -> Any:
         filled = label == "float"
         axes.stairs(np.histogram(values, edges)[0], edges, fill=filled, alpha=0.5 if filled else 1, label=label)
     for index, bound in enumerate(pair.error.clip or ()):
-        label = None if index else f"clip range ({pair.error.clipped:.3%} outside)"
+        label = "" if index else f"clip range ({pair.error.clipped:.3%} outside)"
         axes.axvline(bound, color="C3", linestyle="--", label=label)
     axes.set_yscale("log")
     axes.legend()
