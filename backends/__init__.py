@@ -4,5 +4,16 @@ from jgraph.backends.devices import jit, place, replicate
 from jgraph.backends.executable import Executable, compile
 from jgraph.backends.program import Program, lower
 from jgraph.backends.samples import keeps_samples_apart
+from jgraph.backends.streams import in_streams
 
-__all__ = ["Executable", "Program", "compile", "jit", "keeps_samples_apart", "lower", "place", "replicate"]
+__all__ = [
+    "Executable",
+    "Program",
+    "compile",
+    "in_streams",
+    "jit",
+    "keeps_samples_apart",
+    "lower",
+    "place",
+    "replicate",
+]

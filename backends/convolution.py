@@ -18,18 +18,24 @@ from jgraph import ops
 from jgraph.numerics.arrays import Array, is_float
 from jgraph.ops.windows import Window
 
+# Weights beyond this leave no room for inputs in a core's first cache. Blocks of channels keep theirs in registers.
+MOST_CACHED_WEIGHTS, CHANNEL_BLOCK = 10_000, 32
 
-def shifted_slices(x: Array, window: Window, fill: Array = 0) -> list[Array]:
+
+def shifted_slices(x: Array, window: Window, fill: Array = 0, first_axis: int = 1) -> list[Array]:
     """For each tap of the kernel in row-major order, the input values that it meets at all output positions."""
+    spatial = slice(first_axis, first_axis + len(window.kernel))
     if any(map(any, window.padding)):
-        padding = [(0, 0, 0), *((before, after, 0) for before, after in window.padding), (0, 0, 0)]
+        padding = [(0, 0, 0)] * x.ndim
+        padding[spatial] = [(before, after, 0) for before, after in window.padding]
         # Without the barrier XLA would repeat the pad's bounds checks inside every slice.
         x = jax.lax.optimization_barrier(jax.lax.pad(x, jnp.asarray(fill, x.dtype), padding))
-    slices = []
+    slices, starts, ends, strides = [], [0] * x.ndim, list(x.shape), [1] * x.ndim
+    strides[spatial] = window.strides
     for tap in itertools.product(*map(range, window.kernel)):
-        starts = [index * dilation for index, dilation in zip(tap, window.dilations)]
-        ends = [start + (count - 1) * step + 1 for start, count, step in zip(starts, window.output, window.strides)]
-        slices.append(jax.lax.slice(x, (0, *starts, 0), (len(x), *ends, x.shape[-1]), (1, *window.strides, 1)))
+        starts[spatial] = [index * dilation for index, dilation in zip(tap, window.dilations)]
+        ends[spatial] = [at + (n - 1) * step + 1 for at, n, step in zip(starts[spatial], window.output, window.strides)]
+        slices.append(jax.lax.slice(x, starts, ends, strides))
     return slices
 
 
@@ -67,12 +73,36 @@ class DepthwiseConv(ConvKernel):
     def accumulate(self, x: Array, weight: Array, fill: Array = 0) -> Array:
         window, dtype, channels = self.window(x.shape, weight.shape[:-2]), accumulator(x.dtype), weight.shape[-1]
         x = x if channels == self.group else jnp.repeat(x, channels // self.group, axis=-1)
-        slices = shifted_slices(x, window, fill)
-        taps = jnp.unstack(weight.astype(dtype).reshape(-1, channels))
-        terms = (
-            jax.lax.mul(part.astype(dtype), jax.lax.broadcast(tap, part.shape[:-1])) for part, tap in zip(slices, taps)
-        )
-        return functools.reduce(jax.lax.add, terms)
+        weight = weight.astype(dtype)
+        if weight.size <= MOST_CACHED_WEIGHTS or channels % CHANNEL_BLOCK:
+            return _weighted_sum(shifted_slices(x, window, fill), weight.reshape(-1, channels), (x.ndim - 1,))
+        blocks = (channels // CHANNEL_BLOCK, CHANNEL_BLOCK)
+        slices = shifted_slices(jnp.moveaxis(x.reshape(*x.shape[:-1], *blocks), -2, 1), window, fill, first_axis=2)
+        y = jax.lax.optimization_barrier(_weighted_sum(slices, weight.reshape(-1, *blocks), (1, x.ndim)))
+        return jnp.moveaxis(y, 1, -2).reshape(len(x), *window.output, channels)
+
+
+def _weighted_sum(parts: list[Array], weights: Array, axes: tuple[int, ...]) -> Array:
+    """The sum of each part times its row of weights, which runs along these axes."""
+    terms = (
+        jax.lax.mul(part.astype(row.dtype), jax.lax.broadcast_in_dim(row, part.shape, axes))
+        for part, row in zip(parts, jnp.unstack(weights))
+    )
+    return functools.reduce(jax.lax.add, terms)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThinConv(ConvKernel):
+    """So few input channels, as in an image, that scaling a row of weights by each value beats gathering patches."""
+
+    def accumulate(self, x: Array, weight: Array, fill: Array = 0) -> Array:
+        window, dtype = self.window(x.shape, weight.shape[:-2]), accumulator(x.dtype)
+        shape = (len(x), *window.output, weight.shape[-1])
+        # Images mostly arrive with channels first, and then this undoes the layout pass's transpose.
+        slices = shifted_slices(jnp.moveaxis(x, -1, 1).astype(dtype), window, fill, first_axis=2)
+        planes = [plane for part in slices for plane in jnp.unstack(part, axis=1)]
+        parts = [jax.lax.broadcast_in_dim(plane, shape, range(plane.ndim)) for plane in planes]
+        return _weighted_sum(parts, weight.astype(dtype).reshape(-1, shape[-1]), (x.ndim - 1,))
 
 
 @dataclass(frozen=True, kw_only=True)

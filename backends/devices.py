@@ -19,7 +19,10 @@ DeviceLike = Any
 BATCH_AXIS = "batch"
 
 # Only for speed: results must be right without them, because a nested `jit` cannot take any.
-COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_experimental_ynn_fusion_type": ""}}
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
+if jax.__version_info__ < (0, 11):
+    # These releases drop optimization barriers before they fuse loops, and so recompute what a kernel reads often.
+    COMPILER_OPTIONS["cpu"]["xla_disable_hlo_passes"] = "cse_barrier_expander"
 
 
 def find_device(device: DeviceLike = None, mesh: Mesh | None = None) -> Any:

@@ -3,17 +3,19 @@
 import functools
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from jgraph.backends.batching import run_in_parts
+from jgraph.backends.batching import Batch, Signature, Split, plan_split, run_streamed, run_traced, signature
+from jgraph.backends.code import Code, split_parameters
 from jgraph.backends.devices import DeviceLike, batch_mesh, find_device, is_tracing, jit, place
 from jgraph.backends.inputs import check_inputs
-from jgraph.backends.program import Code, lower, select, split_parameters
-from jgraph.errors import GraphError
+from jgraph.backends.program import Program, lower, select
+from jgraph.backends.streams import core_count
+from jgraph.errors import DataError, GraphError
 from jgraph.ir import Descriptor, Graph
 from jgraph.numerics.arrays import Array
 
@@ -34,7 +36,7 @@ class Launch:
     source: Graph = field(compare=False)
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, eq=False, repr=False)
 class Executable:
     """A compiled graph. It is a pytree of its parameters, so it composes with `jit`, `vmap` and `grad`.
@@ -44,7 +46,8 @@ class Executable:
     """
 
     params: dict[str, Array]
-    launch: Launch = field(metadata={"static": True})
+    launch: Launch
+    program: Program | None = None
 
     def __call__(self, inputs: Any) -> Any:
         """Takes an array, or a dict by input name. Gives an array for one output, and a dict by name for several."""
@@ -54,11 +57,26 @@ class Executable:
         """The call as a pure function of the parameters."""
         launch = self.launch
         batch = launch.code.pin(check_inputs(dict(launch.inputs), inputs))
-        if launch.device or (launch.mesh and not is_tracing()):
-            batch = place(batch, launch.device, launch.mesh)
-        outputs = _jitted(launch)(params, batch)
+        if params.keys() != self.params.keys():
+            raise DataError(
+                f"params must have the keys of .params; {min(params.keys() ^ self.params.keys())!r} differs."
+            )
+        if is_tracing():
+            outputs = _jitted(launch, True)(params, batch)
+        elif self.program and all(params[name] is value for name, value in self.program.params.items()):
+            frozen = self.program.frozen
+            outputs = _run_now(replace(launch, code=frozen.key), frozen.params, batch)
+        else:
+            outputs = _run_now(launch, params, batch)
         names = launch.code.outputs
         return outputs[names[0]] if len(names) == 1 else {name: outputs[name] for name in names}
+
+    def tree_flatten(self) -> tuple[tuple[dict[str, Array]], Launch]:
+        return (self.params,), self.launch
+
+    @classmethod
+    def tree_unflatten(cls, launch: Launch, children: tuple[dict[str, Array]]) -> "Executable":
+        return cls(children[0], launch)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {descriptor}" for name, descriptor in self.launch.inputs)
@@ -89,21 +107,37 @@ def compile(
     found = find_device(device, mesh)
     program = lower(graph, device=device, mesh=mesh, integer=integer)
     if logger.isEnabledFor(logging.INFO):
-        _log_nodes(graph, program.key.graph, f"{found.platform}:{found.id}")
+        _log_nodes(graph, (program if is_tracing() else program.frozen).key.graph, f"{found.platform}:{found.id}")
     declared = [(name, graph.descriptors[name]) for name in graph.inputs]
     inputs = tuple((name, Descriptor(given.shape, given.dtype, given.dynamic)) for name, given in declared)
     launch = Launch(
         program.key, None if device is None else found, mesh and batch_mesh(mesh), inputs, split_parameters(graph)[0]
     )
-    return Executable(program.params, launch)
+    return Executable(dict(program.params), launch, program)
+
+
+def _run_now(launch: Launch, params: Mapping[str, Array], batch: Batch) -> Batch:
+    if launch.mesh or launch.code.platform != "cpu":
+        return _jitted(launch, True)(params, place(batch, launch.device, launch.mesh))
+    run = functools.partial(_jitted(launch, False), params)
+    if split := _split(launch, signature(batch), core_count()):
+        return place(run_streamed(run, batch, split), launch.device)
+    return run(place(batch, launch.device) if launch.device else batch)
 
 
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)
-def _jitted(launch: Launch) -> Any:
-    def run(params: dict[str, Array], inputs: dict[str, Any]) -> dict[str, Array]:
-        return run_in_parts(launch.code, launch.source, launch.mesh, params, inputs)
+def _jitted(launch: Launch, splitting: bool) -> Any:
+    def run(params: dict[str, Array], batch: Batch) -> Batch:
+        if splitting and (split := _split(launch, signature(batch), 1)):
+            return run_traced(launch.code.apply, params, batch, split, launch.mesh)
+        return launch.code.apply(params, batch)
 
     return jit(run, launch.device, mesh=launch.mesh)
+
+
+@functools.lru_cache(maxsize=4 * CACHED_PROGRAMS)
+def _split(launch: Launch, inputs: Signature, streams: int) -> Split | None:
+    return plan_split(launch.source, inputs, launch.code.platform, launch.mesh.size if launch.mesh else 1, streams)
 
 
 def _log_nodes(graph: Graph, lowered: Graph, device: str) -> None:

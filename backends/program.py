@@ -1,96 +1,24 @@
 """Lowers a graph to a pure function of its parameters and inputs."""
 
-import contextlib
+import functools
 import importlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-from jgraph import ops
+from jgraph.backends.code import Code, Tap, split_parameters
 from jgraph.backends.devices import DeviceLike, find_device, replicate
-from jgraph.backends.inputs import Pinned
+from jgraph.backends.freezing import freeze, weight_steps
 from jgraph.backends.kernels import choose_kernels
 from jgraph.backends.simulation import straight_through
-from jgraph.ir import Graph, evaluate
-from jgraph.ir.evaluator import fold, narrow, static_tensors
+from jgraph.ir import Graph, Node
+from jgraph.ir.evaluator import fold, narrow
 from jgraph.numerics.arrays import Array
 from jgraph.passes.draft import Draft
 from jgraph.passes.layout import LayoutChange
-from jgraph.passes.layout_rules import Order
-
-# Sees a tensor as it is stored, whose axis i is the declared axis `axes[i]`, and returns what its consumers get.
-Tap = Callable[[str, Array, Order], Array]
-
-
-@dataclass(frozen=True, eq=False)
-class Code:
-    """A program without its parameters. Equal codes compute the same function, so they can share a compilation.
-
-    Attributes:
-        graph: The kernels, with only those constants that must be known while tracing.
-        outputs: The source graph's outputs.
-        kept: The declared name and the order of each tensor to tap, by its name in `graph`.
-        platform: The kind of device that the kernels suit.
-    """
-
-    graph: Graph
-    outputs: tuple[str, ...]
-    kept: Mapping[str, tuple[str, Order]]
-    platform: str
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Code) and self._identity == other._identity)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def apply(self, params: Mapping[str, Array], inputs: Mapping[str, Any], tap: Tap | None = None) -> dict[str, Array]:
-        """The outputs by name."""
-        values = {**params, **{name: self._operand(name, value) for name, value in inputs.items()}}
-
-        def tapped(name: str, value: Array) -> Array:
-            return tap(self.kept[name][0], value, self.kept[name][1]) if tap and name in self.kept else value
-
-        # On a GPU, JAX's default would round float32 products to TF32.
-        reduced = self.platform != "cpu" and jax.config.jax_default_matmul_precision is None
-        with jax.default_matmul_precision("highest") if reduced else contextlib.nullcontext():
-            results = evaluate(self.graph, values, tapped if tap else None)
-        return {name: _as_jax(results[name], name) for name in self.outputs}
-
-    def pin(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
-        """A batch that is ready for `jit`: inputs that decide shapes stay static, and none wraps around in 32 bits."""
-
-        def ready(name: str, value: Array) -> Any:
-            if name in self.static_inputs and not isinstance(value, jax.core.Tracer):
-                return Pinned.of(value)
-            return narrow(value, name) if isinstance(value, np.ndarray) else value
-
-        return {name: ready(name, value) for name, value in inputs.items()}
-
-    @cached_property
-    def static_inputs(self) -> frozenset[str]:
-        """The inputs whose values decide shapes."""
-        return frozenset(static_tensors(self.graph).intersection(self.graph.inputs))
-
-    def _operand(self, name: str, value: Any) -> Array:
-        if isinstance(value, Pinned):
-            return value.value
-        return value if name in self.static_inputs else _as_jax(value, name)
-
-    @cached_property
-    def _identity(self) -> tuple[Any, ...]:
-        graph = self.graph
-        constants = frozenset((name, Pinned.of(value)) for name, value in graph.constants.items())
-        return graph.nodes, graph.inputs, constants, self.outputs, frozenset(self.kept.items()), self.platform
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash(self._identity)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +32,7 @@ class Program:
 
     key: Code
     params: dict[str, Array] = field(repr=False)
+    _freeze: Callable[[], "Program"] | None = field(default=None, repr=False)
 
     def apply(self, params: Mapping[str, Array], inputs: Mapping[str, Any], tap: Tap | None = None) -> dict[str, Array]:
         """The outputs by name. `tap` is called once for each kept tensor, in the graph's order."""
@@ -113,9 +42,19 @@ class Program:
         """A batch that is ready for `place` and `jit`. See `Code.pin`."""
         return self.key.pin(inputs)
 
+    @property
+    def frozen(self) -> "Program":
+        """A faster program for inference, with parameters of its own that are not to be changed or differentiated."""
+        return self._freeze() if self._freeze else self
+
 
 def lower(
-    graph: Graph, *, keep: Iterable[str] = (), device: DeviceLike = None, mesh: Any = None, integer: bool = False
+    graph: Graph,
+    *,
+    keep: Iterable[str] = (),
+    device: DeviceLike = None,
+    mesh: Mesh | None = None,
+    integer: bool = False,
 ) -> Program:
     """The graph as a differentiable function on the kernels that suit the device.
 
@@ -126,23 +65,38 @@ def lower(
         mesh: Devices that each get a copy of the parameters.
         integer: Whether to use the target runtime's own arithmetic in place of fake-quant.
     """
-    code, values = translate(graph, tuple(keep), find_device(device, mesh).platform, integer)
-    return Program(code, replicate({name: narrow(value, name) for name, value in values.items()}, device, mesh))
-
-
-def translate(graph: Graph, keep: tuple[str, ...], platform: str, integer: bool) -> tuple[Code, dict[str, np.ndarray]]:
-    """A graph's code for a platform, and its parameters on the host."""
-    outputs, kept = graph.outputs, frozenset(keep)
+    keep, outputs, platform = tuple(keep), graph.outputs, find_device(device, mesh).platform
     graph = select(graph, (*outputs, *keep))
     if integer:
         graph = importlib.import_module("jgraph.backends.integer").lower_integer(graph)
-    else:
-        graph = straight_through(graph, kept)
-    graph, tapped_constants = _fold_constants(graph, keep)
+    steps = weight_steps(graph)
+    code, values = translate(graph, outputs, keep, platform, integer)
+
+    def put(values: Mapping[str, np.ndarray]) -> dict[str, Array]:
+        return replicate({name: narrow(value, name) for name, value in values.items()}, device, mesh)
+
+    params = put(values)
+
+    @functools.cache
+    def frozen() -> Program:
+        fast, prepared = freeze(code, params, steps)
+        shared = {name: params[name] for name in prepared if name in params}
+        return Program(fast, shared | put({name: value for name, value in prepared.items() if name not in shared}))
+
+    return Program(code, params, frozen if platform == "cpu" and not integer else None)
+
+
+def translate(
+    graph: Graph, outputs: tuple[str, ...], keep: tuple[str, ...], platform: str, integer: bool
+) -> tuple[Code, dict[str, np.ndarray]]:
+    """A graph's code for a platform, and its parameters on the host."""
+    kept = frozenset(keep)
+    graph = replace(graph, nodes=tuple(_translate_subgraphs(node, platform, integer) for node in graph.nodes))
+    graph, tapped_constants = _fold_constants(graph if integer else straight_through(graph, kept), keep)
     change = LayoutChange(graph, "channels_last", kept)
     stored = {change.stored(name)[0]: (name, change.stored(name)[1]) for name in keep}
     graph = change.draft.build([*map(change.view, outputs), *stored])
-    graph, params = split_parameters(choose_kernels(graph, platform, exact=integer))
+    graph, params = split_parameters(choose_kernels(graph, platform))
     return Code(graph, outputs, stored, platform), {**params, **tapped_constants}
 
 
@@ -153,18 +107,16 @@ def select(graph: Graph, outputs: Iterable[str]) -> Graph:
     return draft.build(tuple(dict.fromkeys(outputs)))
 
 
-def split_parameters(graph: Graph) -> tuple[Graph, dict[str, np.ndarray]]:
-    """The graph with only its structural constants, and the others, which become arguments."""
-    static = static_tensors(graph)
-    # XLA turns a power into products only if it sees the exponent.
-    static.update(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Pow))
-    fixed = {name: value for name, value in graph.constants.items() if name in static or _is_index(value)}
-    params = {name: value for name, value in graph.constants.items() if name not in fixed}
-    return replace(graph, constants=fixed), params
+def _translate_subgraphs(node: Node, platform: str, integer: bool) -> Node:
+    def translated(body: Graph) -> Graph:
+        # A branch that does not fit the example shapes has no descriptors to choose kernels by.
+        if any(name not in body.descriptors for inner in body.nodes for name in inner.outputs):
+            return body
+        code, values = translate(body, body.outputs, (), platform, integer)
+        return replace(code.graph, constants={**code.graph.constants, **values})
 
-
-def _is_index(value: np.ndarray) -> bool:
-    return value.dtype in (np.int64, np.uint64, np.bool_) or (value.dtype == np.int32 and value.size <= 8)
+    bodies = [translated(body) for body in node.op.subgraphs]
+    return replace(node, op=node.op.with_subgraphs(bodies)) if bodies else node
 
 
 def _fold_constants(graph: Graph, keep: Collection[str]) -> tuple[Graph, dict[str, np.ndarray]]:
@@ -180,7 +132,3 @@ def _fold_constants(graph: Graph, keep: Collection[str]) -> tuple[Graph, dict[st
     tapped = {name: draft.constants.pop(name) for name in dict.fromkeys(keep) if name in draft.constants}
     draft.inputs.extend(tapped)
     return draft.build(graph.outputs), tapped
-
-
-def _as_jax(value: Array, name: str) -> Array:
-    return value if isinstance(value, jax.Array) else jnp.asarray(narrow(np.asarray(value), name))

@@ -5,16 +5,15 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from jgraph.backends.program import split_parameters
+from jgraph import ops
+from jgraph.backends.code import split_parameters
 from jgraph.errors import Error
 from jgraph.ir import Graph, Node
 from jgraph.ir.inference import Example, Spec, infer
 from jgraph.ops.movement import Reshaping
 
 # Ops whose static inputs only say how large the output is, so that the batch size may be among them.
-SIZED_BY_INPUT = ("Reshape", "Expand", "ConstantOfShape", "Resize")
-# Those of them that make equal samples out of something that has none.
-REPEATING = ("Expand", "ConstantOfShape")
+SIZED_BY_INPUT = (ops.Reshape, ops.Expand, ops.Resize)
 # Large and prime, so that arithmetic on the batch size is unlikely to give what it does for a small batch.
 LARGE_BATCH = 1021
 
@@ -36,7 +35,7 @@ def batched_inputs(inputs: Mapping[str, Example]) -> list[str]:
 
 def splits(graph: Graph, inputs: Mapping[str, Example], batched: Collection[str], sizes: tuple[int, int]) -> bool:
     """Whether a sample gives the same results in a batch of either size. Missing constants count as unknown."""
-    if all(node.op.reads_values for node in graph.nodes):
+    if all(node.op.reads_values and not node.op.subgraphs for node in graph.nodes):
         # Nothing can depend on the batch size, so any two will do, and the builder has already inferred these.
         example = max(graph.descriptors[next(iter(batched))].shape[0], 1)
         sizes = (example, 2 * example)
@@ -72,9 +71,10 @@ class _Proof:
         sized = {index for index, name in enumerate(node.inputs) if name in self.size_dependent}
         if not carriers and not sized:
             return True
-        if not op.reads_values or not (carriers or op.name in REPEATING):
+        # Expand makes equal samples out of a tensor that has none.
+        if not op.reads_values or not (carriers or isinstance(op, ops.Expand)):
             return self._computes_sizes(node)
-        if sized and not (op.name in SIZED_BY_INPUT and sized.issubset(op.static_inputs)):
+        if sized and not (isinstance(op, SIZED_BY_INPUT) and sized.issubset(op.static_inputs)):
             return False
         for examples in (self.first, self.second):
             inputs = [examples[name] if name else None for name in node.inputs]

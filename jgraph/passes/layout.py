@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+import numpy as np
+
 from jgraph import ops
 from jgraph.ir import Descriptor, Graph, Node
 from jgraph.ir.inference import Spec
@@ -35,7 +37,10 @@ class LayoutChange:
         self._orders: dict[str, Order] = {}
         self._views: dict[tuple[str, Order], str] = {}
         for node in graph.nodes:
-            self._emit(node, self._choose(node))
+            if isinstance(node.op, ops.Shape) and node.inputs[0] in self._orders:
+                self._read_shape(node, node.op)
+            else:
+                self._emit(node, self._choose(node))
 
     def stored(self, tensor: str) -> tuple[str, Order]:
         """The name and order under which a tensor is computed."""
@@ -69,6 +74,14 @@ class LayoutChange:
             if outputs[-1] != tensor:
                 self._orders[tensor], self._views[tensor, order] = order, outputs[-1]
         self.draft.append(Node(node.name, reordered.op, self._operands(node, reordered), tuple(outputs)))
+
+    def _read_shape(self, node: Node, op: ops.Shape) -> None:
+        draft, (source, order) = self.draft, self.stored(node.inputs[0])
+        sizes = draft.write(
+            draft.declare(f"{source}/shape", Descriptor((len(order),), np.dtype(np.int64))), ops.Shape(), source
+        )
+        axes = draft.constant(np.argsort(order).astype(np.int64)[op.start : op.end], draft.fresh(f"{node.name}/axes"))
+        draft.swap(node, ops.Gather(), sizes, axes)
 
     def _operands(self, node: Node, reordered: Reordered) -> tuple[str, ...]:
         names = []

@@ -14,7 +14,6 @@ import numpy as np
 from jgraph import ops
 from jgraph.ir import Op
 from jgraph.ir.inference import Example
-from jgraph.ops.activations import AlongAxis
 from jgraph.ops.base import Elementwise, Layout
 from jgraph.ops.quantization import Affine
 from jgraph.ops.reductions import Reduce
@@ -85,7 +84,9 @@ def _concat(op: ops.Concat, order: Order, inputs: Inputs) -> Reordered:
 
 
 @reorder.register
-def _along_axis(op: ops.Split | AlongAxis, order: Order, inputs: Inputs) -> Reordered:
+def _along_axis(
+    op: ops.Split | ops.Softmax | ops.LogSoftmax | ops.LpNormalization, order: Order, inputs: Inputs
+) -> Reordered:
     return Reordered(replace(op, axis=stored_axis(op.axis, order)), {0: order}, order)
 
 
@@ -110,6 +111,32 @@ def _slice(op: ops.Slice, order: Order, inputs: Inputs) -> Reordered | None:
         return None
     dtype = starts.dtype if starts is not None else axes.dtype
     return Reordered(op, {0: order}, order, {3: np.array([stored_axis(axis, order) for axis in axes], dtype)})
+
+
+@reorder.register
+def _pad(op: ops.Pad, order: Order, inputs: Inputs) -> Reordered | None:
+    pads, axes = inputs[1], inputs[3] if len(inputs) > 3 else None
+    if axes is None and isinstance(pads, np.ndarray):
+        return Reordered(op, {0: order}, order, {1: _per_axis(pads, order)})
+    axes = np.arange(len(order)) if axes is None else axes
+    if not isinstance(axes, np.ndarray):
+        return None
+    return Reordered(op, {0: order}, order, {3: np.array([stored_axis(axis, order) for axis in axes], np.int64)})
+
+
+@reorder.register
+def _resize(op: ops.Resize, order: Order, inputs: Inputs) -> Reordered:
+    given = {index: value for index, value in enumerate(inputs) if index and value is not None and value.size}
+    vectors = {index: value for index, value in given.items() if isinstance(value, np.ndarray)}
+    if op.axes is None and len(vectors) == len(given):
+        return Reordered(op, {0: order}, order, {index: _per_axis(value, order) for index, value in vectors.items()})
+    axes = tuple(stored_axis(axis, order) for axis in op.axes or range(len(order)))
+    return Reordered(replace(op, axes=axes), {0: order}, order)
+
+
+def _per_axis(values: np.ndarray, order: Order) -> np.ndarray:
+    """One or more lists with an entry for each axis, laid end to end, in the stored order."""
+    return values.reshape(-1, len(order))[:, order].reshape(-1)
 
 
 def transposition(perm: Order) -> Op:
