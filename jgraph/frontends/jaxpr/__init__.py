@@ -1,0 +1,1 @@
+"""Translates a jaxpr into ops. `recover_layers` then finds the layers among them."""

@@ -1,0 +1,189 @@
+"""Element-wise primitives and reductions."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgraph import ops
+from jgraph.frontends.jaxpr.emitter import Emitter, NoOpError, Value
+from jgraph.ir import Op
+
+DIRECT: dict[str, Op] = {
+    "abs": ops.Abs(),
+    "acos": ops.Acos(),
+    "acosh": ops.Acosh(),
+    "asin": ops.Asin(),
+    "asinh": ops.Asinh(),
+    "atan": ops.Atan(),
+    "atanh": ops.Atanh(),
+    "ceil": ops.Ceil(),
+    "cos": ops.Cos(),
+    "cosh": ops.Cosh(),
+    "eq": ops.Equal(),
+    "erf": ops.Erf(),
+    "exp": ops.Exp(),
+    "floor": ops.Floor(),
+    "ge": ops.GreaterOrEqual(),
+    "gt": ops.Greater(),
+    "le": ops.LessOrEqual(),
+    "log": ops.Log(),
+    "logistic": ops.Sigmoid(),
+    "lt": ops.Less(),
+    "neg": ops.Neg(),
+    "pow": ops.Pow(),
+    "rem": ops.Mod(fmod=True),
+    "sign": ops.Sign(),
+    "sin": ops.Sin(),
+    "sinh": ops.Sinh(),
+    "sqrt": ops.Sqrt(),
+    "tan": ops.Tan(),
+    "tanh": ops.Tanh(),
+}
+
+
+def _direct(op: Op) -> Any:
+    return lambda e, *operands, **_: e.apply(op, *operands)
+
+
+def _commutative(op: Op, neutral: float, on_booleans: Op | None = None, true_is_neutral: bool = False) -> Any:
+    def translate(e: Emitter, a: Value, b: Value, out_dtype: Any = None, **_: Any) -> Value:
+        a, b = (e.cast(x, out_dtype) if out_dtype else x for x in (a, b))
+        boolean = on_booleans is not None and e.is_boolean(a)
+        for kept, other in ((a, b), (b, a)):
+            if e.number(other) == (true_is_neutral if boolean else neutral):
+                return kept
+        return e.apply(on_booleans if boolean and on_booleans else op, a, b)
+
+    return translate
+
+
+def divide(e: Emitter, a: Value, b: Value, **_: Any) -> Value:
+    if e.number(b) == 1:
+        return a
+    # A mean over a dynamic axis, whose count no later pass could check.
+    total, _ = e.meanings.get(("reshaped", a.name), (a.name, None))
+    terms, axes, shape = e.meanings.get(("sum", total), (None, (), ()))
+    count = e.meanings.get(("size", b.name))
+    if terms and e.dtype(a).kind == "f" and count == math.prod(terms.shape[axis] for axis in axes):
+        mean = Value.of(e.emit(ops.ReduceMean(axes, keepdims=False), e.full(terms)), shape)
+        return replace(e.reshape(mean, a.stored), shape=a.shape)
+    return e.apply(ops.Div(), a, b)
+
+
+def select(e: Emitter, which: Value, *cases: Value, **_: Any) -> Value:
+    if (number := e.number(which)) is not None:
+        return cases[int(number)]
+    result = cases[0]
+    for index, case in enumerate(cases[1:], 1):
+        result = where(e, which if e.is_boolean(which) else e.apply(ops.Equal(), which, index), case, result)
+    return result
+
+
+def where(e: Emitter, condition: Value, a: Value, b: Value) -> Value:
+    known = e.matcher.value(condition.name)
+    if known is not None and known.all():
+        return a
+    if not e.is_boolean(a):
+        return e.apply(ops.Where(), condition, a, b)
+    # ONNX Runtime has no Where for booleans.
+    return e.apply(ops.Or(), e.apply(ops.And(), condition, a), e.apply(ops.And(), e.apply(ops.Not(), condition), b))
+
+
+def integer_power(e: Emitter, x: Value, y: int, **_: Any) -> Value:
+    return x if y == 1 else e.apply(ops.Mul(), x, x) if y == 2 else e.apply(ops.Pow(), x, y)
+
+
+def round_to_integer(e: Emitter, x: Value, rounding_method: Any, **_: Any) -> Value:
+    nearest = e.apply(ops.Round(), x)
+    if rounding_method == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+        return nearest
+    tie = e.apply(ops.Equal(), e.apply(ops.Abs(), e.apply(ops.Sub(), x, nearest)), 0.5)
+    return where(e, tie, e.apply(ops.Add(), x, e.apply(ops.Mul(), e.apply(ops.Sign(), x), 0.5)), nearest)
+
+
+def _reduction(kind: Any) -> Any:
+    def translate(e: Emitter, x: Value, axes: Any, **_: Any) -> Value:
+        axes = tuple(sorted(map(int, axes)))
+        if not axes:
+            return x
+        shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+        terms = e.cast(x, np.int32) if e.is_boolean(x) else x
+        result = Value.of(e.emit(kind(axes, keepdims=False), e.full(terms)), shape)
+        if kind is ops.ReduceSum:
+            e.meanings["sum", result.name] = x, axes, shape
+        return e.cast(result, e.dtype(x))
+
+    return translate
+
+
+def _boolean_reduction(kind: Any) -> Any:
+    def translate(e: Emitter, x: Value, **params: Any) -> Value:
+        if not e.is_boolean(x):
+            raise NoOpError
+        return _reduction(kind)(e, x, **params)
+
+    return translate
+
+
+def _arg_extreme(kind: Any) -> Any:
+    def translate(e: Emitter, x: Value, axes: Any, index_dtype: Any, **_: Any) -> Value:
+        axis = int(axes[0])
+        found = e.emit(kind(axis=axis, keepdims=False), e.full(e.cast(x, np.int32) if e.is_boolean(x) else x))
+        return e.cast(Value.of(found, x.shape[:axis] + x.shape[axis + 1 :]), index_dtype)
+
+    return translate
+
+
+def top_k(e: Emitter, x: Value, k: Any, axis: int, **_: Any) -> list[Value]:
+    shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
+    values, indices = e.emit_all(ops.TopK(axis), e.full(x), e.vector([k]))
+    return [Value.of(values, shape), e.cast(Value.of(indices, shape), np.int32)]
+
+
+def cumulative_sum(e: Emitter, x: Value, axis: int, reverse: bool, **_: Any) -> Value:
+    return Value.of(e.emit(ops.CumSum(axis=int(axis), reverse=reverse), e.full(x)), x.shape)
+
+
+maximum = _commutative(ops.Max(), -math.inf, ops.Or())
+minimum = _commutative(ops.Min(), math.inf, ops.And(), true_is_neutral=True)
+
+PRIMITIVES: dict[str, Any] = {
+    **{name: _direct(op) for name, op in DIRECT.items()},
+    "add": _commutative(ops.Add(), 0),
+    "add_any": _commutative(ops.Add(), 0),
+    "and": _commutative(ops.BitwiseAnd(), -1, ops.And(), true_is_neutral=True),
+    "argmax": _arg_extreme(ops.ArgMax),
+    "argmin": _arg_extreme(ops.ArgMin),
+    "clamp": lambda e, low, x, high: minimum(e, maximum(e, x, low), high),
+    "convert_element_type": lambda e, x, new_dtype, **_: e.cast(x, new_dtype),
+    "cumsum": cumulative_sum,
+    "div": divide,
+    "erfc": lambda e, x, **_: e.apply(ops.Sub(), 1, e.apply(ops.Erf(), x)),
+    "exp2": lambda e, x, **_: e.apply(ops.Pow(), 2, x),
+    "expm1": lambda e, x, **_: e.apply(ops.Sub(), e.apply(ops.Exp(), x), 1),
+    "integer_pow": integer_power,
+    "is_finite": lambda e, x: e.apply(ops.Less(), e.apply(ops.Abs(), x), math.inf),
+    "log1p": lambda e, x, **_: e.apply(ops.Log(), e.apply(ops.Add(), x, 1)),
+    "max": maximum,
+    "min": minimum,
+    "mul": _commutative(ops.Mul(), 1, ops.And(), true_is_neutral=True),
+    "ne": lambda e, a, b: e.apply(ops.Not(), e.apply(ops.Equal(), a, b)),
+    "not": lambda e, x: e.apply(ops.Not() if e.is_boolean(x) else ops.BitwiseNot(), x),
+    "or": _commutative(ops.BitwiseOr(), 0, ops.Or()),
+    "reduce_and": _boolean_reduction(ops.ReduceMin),
+    "reduce_max": _reduction(ops.ReduceMax),
+    "reduce_min": _reduction(ops.ReduceMin),
+    "reduce_or": _boolean_reduction(ops.ReduceMax),
+    "reduce_prod": _reduction(ops.ReduceProd),
+    "reduce_sum": _reduction(ops.ReduceSum),
+    "round": round_to_integer,
+    "rsqrt": lambda e, x, **_: e.apply(ops.Reciprocal(), e.apply(ops.Sqrt(), x)),
+    "select_n": select,
+    "square": lambda e, x, **_: e.apply(ops.Mul(), x, x),
+    "sub": lambda e, a, b, **_: a if e.number(b) == 0 else e.apply(ops.Sub(), a, b),
+    "top_k": top_k,
+    "xor": _commutative(ops.BitwiseXor(), 0, ops.Xor()),
+}

@@ -1,0 +1,49 @@
+"""The way back into Flax: a graph as an NNX module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jgraph import backends
+from jgraph.errors import DataError
+from jgraph.frontends.structure import output_structure
+from jgraph.ir import Graph
+
+
+class GraphWeight(nnx.Variable):
+    """A weight or a quantization parameter. It is no `nnx.Param`, so optimizers leave it alone."""
+
+
+class GraphModule(nnx.Module):
+    """A compiled graph whose arrays are its state. Gradients flow through it to its inputs."""
+
+    def __init__(self, graph: Graph, integer: bool) -> None:
+        executable = backends.compile(graph, integer=integer)
+        self.weights = nnx.data({name: GraphWeight(value) for name, value in executable.params.items()})
+        self.launch = nnx.static(executable.launch)
+        self.inputs = graph.inputs
+        names, structure = jax.tree.flatten(output_structure(graph))
+        self.outputs = nnx.static((tuple(names), structure))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the inputs in order, in pytrees as the traced model took them, or by name."""
+        if len(args) == 1 and isinstance(args[0], Mapping) and set(args[0]) <= set(self.inputs):
+            args, kwargs = (), {**args[0], **kwargs}
+        named = {name: value for name, value in kwargs.items() if name in self.inputs}
+        unnamed = [name for name in self.inputs if name not in named]
+        given = jax.tree.leaves([*args, *(value for name, value in kwargs.items() if name not in named)])
+        if len(given) != len(unnamed):
+            raise DataError(
+                f"the module takes the arrays {', '.join(self.inputs)}, and got {len(given) + len(named)} values."
+            )
+        params = {name: weight.get_value() for name, weight in self.weights.items()}
+        results = backends.Executable(params, self.launch)(named | dict(zip(unnamed, given)))
+        names, structure = self.outputs
+        return structure.unflatten([results[name] if isinstance(results, dict) else results for name in names])
+
+
+def to_nnx(graph: Graph, *, integer: bool = False) -> GraphModule:
+    """A float or quantized graph as an NNX module for a larger Flax program. `integer` is as for `compile`."""
+    return GraphModule(graph, integer)

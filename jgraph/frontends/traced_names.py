@@ -1,0 +1,46 @@
+"""Names a traced graph's nodes after its modules and its weights."""
+
+import itertools
+from collections.abc import Collection, Mapping
+
+from jgraph import ops
+from jgraph.frontends.naming import rename
+from jgraph.ir import Graph, GraphBuilder
+from jgraph.passes.recover.normalization import NORMS
+
+# The ops that are a module of their own, and so take the path of their weights as it is.
+LAYERS = (ops.Conv, ops.ConvTranspose, ops.Gemm, ops.MatMul, ops.Gather, ops.PRelu, ops.LSTM, ops.GRU, ops.RNN, *NORMS)
+
+
+def name_nodes(graph: Graph, scopes: Mapping[str, str], weights: Collection[str], outputs: Mapping[str, str]) -> Graph:
+    """A layer is "block/conv", and any other node "block/relu". Each writes the tensor of its own name.
+
+    Args:
+        scopes: The module path of each node that the translator made. Those made later have its name as a prefix.
+        outputs: The new name of each output.
+    """
+    names = GraphBuilder()
+    names.reserve([*graph.inputs, *graph.constants, *outputs.values()])
+    # The paths of the weights behind each tensor that depends on no input.
+    behind = {name: [name.split("/")] if name in weights else [] for name in graph.constants}
+    nodes, tensors = {}, {}
+    for node in graph.nodes:
+        paths = [path for name in node.inputs for path in behind.get(name, ())]
+        scope, kind = scopes.get(node.name.partition("/")[0], ""), node.op.name.lower()
+        module = "/".join(_common([path[:-1] for path in paths]))
+        if all(name in behind for name in node.inputs if name):
+            common = _common(paths)
+            behind.update(dict.fromkeys(node.outputs, paths[:1] + paths[1:][-1:]))
+            wanted = [*common, kind]
+        elif module and isinstance(node.op, LAYERS):
+            wanted = [module]
+        else:
+            wanted = [scope or module or ("/".join(paths[0]) if paths else ""), kind]
+        name = nodes[node.name] = names.fresh("/".join(filter(None, wanted)))
+        several = len(node.outputs) > 1
+        tensors |= {old: f"{name}:{index}" if several else name for index, old in enumerate(node.outputs)}
+    return rename(graph, tensors | dict(outputs), nodes)
+
+
+def _common(paths: list[list[str]]) -> list[str]:
+    return [parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths))]

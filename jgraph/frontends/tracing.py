@@ -1,0 +1,171 @@
+"""`trace`: a graph from a Flax module or any JAX function."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import flax.errors
+import jax
+from flax import nnx
+
+from jgraph import ops
+from jgraph.errors import Error, GraphError
+from jgraph.frontends.examples import Axes, Examples, Shapes, tree_name
+from jgraph.frontends.jaxpr.emitter import Emitter, Value, declared
+from jgraph.frontends.jaxpr.translator import Translator
+from jgraph.frontends.models import INFERENCE_ADVICE, Model
+from jgraph.frontends.structure import structure_metadata
+from jgraph.frontends.traced_names import name_nodes
+from jgraph.frontends.weights import unused_metadata
+from jgraph.ir import Graph
+from jgraph.passes.recover import recover_layers
+
+# What Flax raises when a model in training mode has no random key, or may not change its state.
+TRAINING_ERRORS = (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError, flax.errors.TraceContextError)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A jaxpr from the weights and the inputs to the outputs and the `changed` weights."""
+
+    jaxpr: Any
+    shapes: Shapes
+    outputs: Any
+    changed: list[str]
+
+
+def trace(model: Any, /, *examples: Any, params: Any = None, dynamic: Any = None, **keywords: Any) -> Graph:
+    """The graph of what a model computes for inference.
+
+    >>> print(*trace(lambda x: x * jax.nn.sigmoid(x), np.zeros((1, 4), np.float32)).nodes)
+    node 'silu' (Silu)
+
+    Args:
+        model: An NNX module or one of its methods, a Linen module, or any function that JAX can trace.
+        examples: Its arguments. The arrays in them, at any depth, become inputs; the rest stay fixed.
+        params: Its weights, if it takes them as its first argument as Linen's `apply` does.
+        dynamic: The sizes that may vary, as names by axis, or as those by input name: `{0: "batch", 1: "sequence"}`.
+            False fixes all of them. By default the batch varies, if the model's code allows.
+        keywords: Its keyword arguments, such as `train=False`. Arrays become inputs.
+    """
+    if params is None and len(examples) + len(keywords) > 1 and examples and _holds_weights(model, examples[0]):
+        params, examples = examples[0], examples[1:]
+    source = Model(model, params)
+    given = Examples(examples, keywords, *source.signature)
+    if dynamic is None or dynamic is True:
+        traced = _trace_with_batch(source, given, required=bool(dynamic))
+    else:
+        traced = _trace(source, given, {} if dynamic is False else given.axes(dynamic))
+    return _to_graph(source, given, traced)
+
+
+def _holds_weights(model: Any, argument: Any) -> bool:
+    """Whether the first argument is plainly the weights, as in `trace(model.apply, variables, x)`."""
+    if isinstance(model, nnx.Module) or jax.tree_util.all_leaves([argument]):
+        return False
+    if isinstance(argument, nnx.Module | nnx.State) or (isinstance(argument, Mapping) and "params" in argument):
+        return True
+    with contextlib.suppress(TypeError, ValueError):
+        return next(iter(inspect.signature(model).parameters), "") in ("params", "variables")
+    return False
+
+
+def _trace_with_batch(model: Model, examples: Examples, required: bool) -> Trace:
+    failures = []
+    for axes in examples.batch_guesses():
+        try:
+            return _trace(model, examples, axes)
+        except Error as error:
+            failures.append(error)
+    fixed = _trace(model, examples, {})
+    if failures and required:
+        raise failures[0]
+    if failures:
+        reason = _first_line(failures[0].__cause__ or failures[0])
+        warnings.warn(
+            f"{model.name} is traced for the example's sizes only, because its first axis cannot vary: {reason} "
+            "Pass dynamic=False if that is meant.",
+            stacklevel=3,
+        )
+    return fixed
+
+
+def _trace(model: Model, examples: Examples, axes: Axes) -> Trace:
+    shapes = Shapes.of(examples, axes)
+
+    def call(weights: list[Any], inputs: list[Any]) -> Any:
+        return model.call(dict(zip(model.weights, weights)), *examples.arguments(dict(zip(examples.arrays, inputs))))
+
+    weights = [_spec(array.shape, array.dtype) for array in model.weights.values()]
+    inputs = [_spec(shapes.inputs[name], array.dtype) for name, array in examples.arrays.items()]
+    try:
+        jaxpr, (outputs, changed) = jax.make_jaxpr(call, return_shape=True)(weights, inputs)
+    except Error:
+        raise
+    except TRAINING_ERRORS as error:
+        closed_over = " Pass an NNX module itself, or as params=, and not in a closure."
+        advice = INFERENCE_ADVICE + closed_over * isinstance(error, flax.errors.TraceContextError)
+        raise GraphError(f"{model.name} seems to be in training mode: {_first_line(error)} {advice}") from error
+    except Exception as error:
+        given = ", ".join(f"{name}: {spec.dtype}{list(spec.shape)}" for name, spec in zip(examples.arrays, inputs))
+        advice = " A size that must be small or even is written as 'size <= 512' or '2*size'." * bool(axes)
+        raise GraphError(f"JAX cannot trace {model.name} on {given}: {_first_line(error)}{advice}") from error
+    return Trace(jaxpr, shapes, outputs, sorted(changed))
+
+
+def _to_graph(model: Model, examples: Examples, traced: Trace) -> Graph:
+    e = Emitter(model.name)
+    e.symbols = traced.shapes.sources
+    outputs = [tree_name("", path, "y") for path, _ in jax.tree.leaves_with_path(traced.outputs)]
+    e.builder.reserve([*examples.arrays, *model.weights])
+    outputs = [e.builder.fresh(name) for name in outputs]
+    made: dict[int, Value] = {}
+
+    def weight(name: str, array: Any) -> Value:
+        if id(array) not in made or name in model.weights:
+            name = name if name in model.weights and name not in examples.arrays else e.builder.fresh(name)
+            e.weights.add(name)
+            dtype = declared(jax.dtypes.canonicalize_dtype(array.dtype))
+            made[id(array)] = Value.of(e.builder.constant(array, name, dtype), array.shape)
+        return made[id(array)]
+
+    operands = [weight(name, array) for name, array in model.weights.items()]
+    operands += [_input(e, name, traced.shapes.inputs[name], array.dtype) for name, array in examples.arrays.items()]
+    translator = Translator(
+        e, traced.shapes.symbols, lambda constant: (found := model.enclosed(constant)) and weight(*found)
+    )
+    results: list[Any] = translator.run(traced.jaxpr, operands)
+    if None in results[: len(outputs)]:
+        raise GraphError(f"{model.name} draws random numbers, as dropout does in training mode. {INFERENCE_ADVICE}")
+    for name, value in zip(traced.changed, results[len(outputs) :]):
+        if value is None or not e.is_constant(value):
+            raise GraphError(f"{model.name} changes its {name!r} as it runs, as in training mode. {INFERENCE_ADVICE}")
+    if not outputs:
+        raise GraphError(f"{model.name} returns no arrays.")
+    ends: dict[str, str] = {}
+    for name, value in zip(outputs, results):
+        tensor = e.full(value)
+        ends[tensor if e.builder.producer(tensor) and tensor not in ends else e.builder.add(ops.Identity(), tensor)] = (
+            name
+        )
+    graph = name_nodes(recover_layers(e.builder.build(list(ends)), e.weights), e.scopes, e.weights, ends)
+    metadata = unused_metadata(model.weights.keys() - graph.constants.keys())
+    return replace(graph, metadata=metadata | structure_metadata(traced.outputs, outputs))
+
+
+def _input(e: Emitter, name: str, shape: tuple[Any, ...], dtype: Any) -> Value:
+    """An input that takes its example as it is. Integers stay 64 bits wide, as tokenizers give them."""
+    computed = jax.dtypes.canonicalize_dtype(dtype)
+    e.builder.input(name, e.descriptor(shape, dtype if computed.kind in "iu" else computed))
+    return e.cast(Value.of(name, shape), computed)
+
+
+def _spec(shape: tuple[Any, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__) + "."
