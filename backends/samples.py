@@ -9,6 +9,7 @@ from jgraph import ops
 from jgraph.backends.code import split_parameters
 from jgraph.errors import Error
 from jgraph.ir import Graph, Node
+from jgraph.ir.evaluator import fold
 from jgraph.ir.inference import Example, Spec, infer
 from jgraph.ops.movement import Reshaping
 
@@ -47,7 +48,7 @@ def splits(graph: Graph, inputs: Mapping[str, Example], batched: Collection[str]
         return infer(graph, {**unknown, **inputs, **resized})
 
     try:
-        proof = _Proof(sizes, at(sizes[0]), at(sizes[1]), batched)
+        proof = _Proof(graph, sizes, at(sizes[0]), at(sizes[1]), batched)
     except Error:
         return False
     return all(map(proof.passes, graph.nodes)) and all(
@@ -59,9 +60,14 @@ class _Proof:
     """Follows the batch. Each tensor holds samples along an axis, or holds a size, or is the same in any batch."""
 
     def __init__(
-        self, sizes: tuple[int, int], first: dict[str, Example], second: dict[str, Example], batched: Collection[str]
+        self,
+        graph: Graph,
+        sizes: tuple[int, int],
+        first: dict[str, Example],
+        second: dict[str, Example],
+        batched: Collection[str],
     ) -> None:
-        self.sizes, self.first, self.second = sizes, first, second
+        self.graph, self.sizes, self.first, self.second = graph, sizes, first, second
         self.axes = dict.fromkeys(batched, 0)
         self.size_dependent: set[str] = set()
 
@@ -74,6 +80,8 @@ class _Proof:
         # Expand makes equal samples out of a tensor that has none.
         if not op.reads_values or not (carriers or isinstance(op, ops.Expand)):
             return self._computes_sizes(node)
+        if op == ops.Gather(0) and carriers == {0: 0} and sized == {1}:
+            return self._gathers_own_rows(*node.inputs) and self._carries_samples(node, node.output)
         if sized and not (isinstance(op, SIZED_BY_INPUT) and sized.issubset(op.static_inputs)):
             return False
         for examples in (self.first, self.second):
@@ -88,6 +96,28 @@ class _Proof:
             if isinstance(first, Spec) or isinstance(second, Spec) or not np.array_equal(first, second):
                 self.size_dependent.add(name)
         return True
+
+    def _gathers_own_rows(self, data: str, indices: str) -> bool:
+        """Whether every sample picks the same of its own rows, as exported attention masks do with a range of samples."""
+        patterns = []
+        for size, examples in zip(self.sizes, (self.first, self.second)):
+            picked, rows = self._values(indices, examples), examples[data].shape[0] // size
+            if not isinstance(picked, np.ndarray) or picked.shape[:1] != (size,):
+                return False
+            own = picked.reshape(size, -1) - rows * np.arange(size)[:, None]
+            if ((own < 0) | (own >= rows)).any():
+                return False
+            patterns.extend(own)
+        return all(np.array_equal(pattern, patterns[0]) for pattern in patterns)
+
+    def _values(self, name: str, examples: dict[str, Example]) -> Example:
+        """A tensor's values if they follow from shapes, also where inference found it too large to compute."""
+        node = self.graph.producer(name)
+        if node and isinstance(examples[name], Spec) and name not in self.axes:
+            inputs = [self._values(source, examples) if source else None for source in node.inputs]
+            if not any(isinstance(value, Spec) for value in inputs):
+                examples.update(zip(node.outputs, fold(node.op, inputs)))
+        return examples[name]
 
     def _carries_samples(self, node: Node, name: str) -> bool:
         first, second = self.first[name].shape, self.second[name].shape

@@ -1,4 +1,4 @@
-"""Winograd's F(4×4, 3×3) convolution (Lavin and Gray, 2016): a quarter of the multiplications, with errors near 1e-5."""
+"""Winograd's F(4×4, 3×3) convolution (Lavin and Gray, 2016): a quarter of the products, with errors near 1e-5."""
 
 import functools
 from collections.abc import Sequence
