@@ -56,10 +56,8 @@ def trace(model: Any, /, *examples: Any, params: Any = None, dynamic: Any = None
     source = Model(model, params)
     given = Examples(examples, keywords, *source.signature)
     if dynamic is None or dynamic is True:
-        traced = _trace_with_batch(source, given, required=bool(dynamic))
-    else:
-        traced = _trace(source, given, {} if dynamic is False else given.axes(dynamic))
-    return _to_graph(source, given, traced)
+        return _with_batch(source, given, required=bool(dynamic))
+    return _to_graph(source, given, {} if dynamic is False else given.axes(dynamic))
 
 
 def _holds_weights(model: Any, argument: Any) -> bool:
@@ -73,14 +71,14 @@ def _holds_weights(model: Any, argument: Any) -> bool:
     return False
 
 
-def _trace_with_batch(model: Model, examples: Examples, required: bool) -> Trace:
+def _with_batch(model: Model, examples: Examples, required: bool) -> Graph:
     failures = []
     for axes in examples.batch_guesses():
         try:
-            return _trace(model, examples, axes)
+            return _to_graph(model, examples, axes)
         except Error as error:
             failures.append(error)
-    fixed = _trace(model, examples, {})
+    fixed = _to_graph(model, examples, {})
     if failures and required:
         raise failures[0]
     if failures:
@@ -111,13 +109,13 @@ def _trace(model: Model, examples: Examples, axes: Axes) -> Trace:
         raise GraphError(f"{model.name} seems to be in training mode: {_first_line(error)} {advice}") from error
     except Exception as error:
         given = ", ".join(f"{name}: {spec.dtype}{list(spec.shape)}" for name, spec in zip(examples.arrays, inputs))
-        advice = " A size that must be small or even is written as 'size <= 512' or '2*size'." * bool(axes)
+        advice = " If a size has a limit or a divisor, give it as 'size <= 512' or '32*size'." * bool(axes)
         raise GraphError(f"JAX cannot trace {model.name} on {given}: {_first_line(error)}{advice}") from error
     return Trace(jaxpr, shapes, outputs, sorted(changed))
 
 
-def _to_graph(model: Model, examples: Examples, traced: Trace) -> Graph:
-    e = Emitter(model.name)
+def _to_graph(model: Model, examples: Examples, axes: Axes) -> Graph:
+    traced, e = _trace(model, examples, axes), Emitter(model.name)
     e.symbols = traced.shapes.sources
     outputs = [tree_name("", path, "y") for path, _ in jax.tree.leaves_with_path(traced.outputs)]
     e.builder.reserve([*examples.arrays, *model.weights])

@@ -1,6 +1,7 @@
 """Primitives that move values or make them from shapes."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +9,19 @@ import jax
 import numpy as np
 
 from jgraph import ops
+from jgraph.errors import ShapeError
 from jgraph.frontends.jaxpr.emitter import NO_END, Emitter, Value
-from jgraph.frontends.jaxpr.sizes import Shape, Size
+from jgraph.frontends.jaxpr.sizes import Shape, Size, concrete
 
 # These steer gradients, compilation or placement, and leave values alone.
 TRANSPARENT = ("copy", "device_put", "name", "optimization_barrier", "reshard", "sharding_constraint", "stop_gradient")
 
 
 def reshape(e: Emitter, x: Value, new_sizes: Shape, dimensions: Any = None, **_: Any) -> Value:
+    # JAX does not check symbolic sizes here, and so lets a built-in batch size through.
+    larger = {symbol: 2 * found[0] for symbol, found in e.symbols.items()}
+    if concrete(math.prod(x.shape), larger) != concrete(math.prod(new_sizes), larger):
+        raise ShapeError(f"a reshape from {list(x.shape)} to {list(new_sizes)} does not fit every size.")
     return e.reshape(x if dimensions is None else e.transpose(x, dimensions), new_sizes)
 
 

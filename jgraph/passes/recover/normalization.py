@@ -61,13 +61,19 @@ def weights(m: Matcher, node: Node) -> bool:
     """A normalization without a scale or a bias takes the constant that it is then multiplied by, or added to."""
     for y, constant in m.orders(node):
         inner = m.private_producer(y, NORMS) if y in node.inputs else None
-        if inner is None or not m.spans(constant, m.shape(y), axes := _weight_axes(inner.op, len(m.shape(y)))):
+        if inner is None:
             continue
-        inputs, slot = list(inner.inputs), 1 if isinstance(node.op, ops.Mul) else 2
+        op, inputs, shape, slot = inner.op, list(inner.inputs), m.shape(y), 1 if isinstance(node.op, ops.Mul) else 2
         unbiased = len(inputs) == 2 or m.is_filled(inputs[2], 0)
-        if unbiased and (m.is_filled(inputs[1], 1) if slot == 1 else not isinstance(inner.op, ops.RMSNormalization)):
-            inputs[slot : slot + 1] = [m.reshaped(node, constant, tuple(m.shape(y)[axis] for axis in axes))]
-            return m.write(node, inner.op, *inputs, name=inner.name)
+        if not unbiased or not (m.is_filled(inputs[1], 1) if slot == 1 else not isinstance(op, ops.RMSNormalization)):
+            continue
+        per_channel = m.spans(constant, shape, [1])
+        if slot == 1 and isinstance(op, ops.InstanceNormalization) and op.channel_axis == 1 and not per_channel:
+            # Over trailing axes, only the shape of the scale tells an instance norm from a layer norm.
+            op, inputs = ops.LayerNormalization(2, op.epsilon), inputs[:2]
+        if m.spans(constant, shape, axes := _weight_axes(op, len(shape))):
+            inputs[slot : slot + 1] = [m.reshaped(node, constant, tuple(shape[axis] for axis in axes))]
+            return m.write(node, op, *inputs, name=inner.name)
     return False
 
 

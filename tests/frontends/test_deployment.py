@@ -1,0 +1,46 @@
+"""From Flax to an int8 file in three calls: trace, quantize, save."""
+
+import functools
+
+import jax
+import pytest
+
+import jgraph as jg
+from tests.frontends import networks
+from tests.frontends.networks import images, linen_variables, nnx_model, run_nnx, tokens
+from tests.frontends.support import assert_runs_like, op_counts
+from tests.support import ort_op_types, run_ort, sqnr
+
+FLOAT_KERNELS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul", "BatchNormalization"}
+INTEGER_PRODUCTS = ("QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
+
+
+@pytest.mark.parametrize(
+    ("network", "data"),
+    [
+        (networks.ResNet, images),
+        (networks.MobileNet, images),
+        (networks.Encoder, tokens),
+        (networks.LinenResNet, images),
+        (networks.LinenMobileNet, images),
+        (networks.LinenEncoder, tokens),
+    ],
+)
+def test_network_runs_on_fused_integer_kernels(network, data, tmp_path):
+    if network.__name__.startswith("Linen"):
+        variables = linen_variables(network(), data(1))
+        model = functools.partial(network().apply, variables)
+        expected = jax.jit(model)(data(5, seed=1))
+    else:
+        model = nnx_model(network)
+        expected = run_nnx(model, data(5, seed=1))
+    graph = jg.trace(model, data(2))
+    assert_runs_like(graph, data(5, seed=1), expected)
+
+    path = tmp_path / "model.int8.onnx"
+    jg.save(jg.quantize(graph, data(64)), path)
+    layers, kernels = op_counts(graph), ort_op_types(path)
+    assert not FLOAT_KERNELS & kernels.keys()
+    assert kernels["QLinearConv"] == layers["Conv"]
+    assert sum(kernels[name] for name in INTEGER_PRODUCTS) == layers["Gemm"] + layers["MatMul"]
+    assert sqnr(expected, run_ort(path, data(5, seed=1))) > 20

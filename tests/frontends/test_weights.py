@@ -1,0 +1,55 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import jgraph as jg
+from tests.frontends import networks
+from tests.frontends.networks import images, linen_variables, nnx_model, run_nnx, tokens
+from tests.frontends.support import assert_close, normal
+from tests.support import run_ort
+
+
+@pytest.mark.parametrize(("network", "data"), [(networks.MobileNet, images), (networks.Encoder, tokens)])
+def test_new_nnx_weights_go_into_a_saved_graph(network, data, tmp_path):
+    jg.save(jg.trace(nnx_model(network), data(2)), tmp_path / "model.safetensors")
+    trained = nnx_model(network, seed=1)
+    graph = jg.with_weights(jg.load(tmp_path / "model.safetensors"), trained)
+    assert_close(run_ort(graph, data(3)), run_nnx(trained, data(3)))
+
+
+def test_nothing_is_concluded_from_initial_weights():
+    module = nn.Sequential([nn.RNN(nn.GRUCell(4)), nn.LayerNorm(), nn.Dense(1), nn.PReLU(), nn.BatchNorm(True)])
+    x = normal(2, 3, 4)
+    trained = linen_variables(module, x)
+    for fill in (jnp.zeros_like, jnp.ones_like):
+        graph = jg.trace(module, x, params=jax.tree.map(fill, trained))
+        assert_close(run_ort(jg.with_weights(graph, trained), x), jax.jit(module.apply)(trained, x))
+
+
+def test_weights_of_a_closure_can_be_replaced_in_part():
+    module, x = networks.LinenMobileNet(), images(2)
+    old, new = linen_variables(module, x), linen_variables(module, x, seed=1)
+    graph = jg.with_weights(jg.trace(lambda x: module.apply(old, x), x), new["params"])
+    assert_close(run_ort(graph, x), jax.jit(module.apply)({**old, "params": new["params"]}, x))
+
+
+def test_weights_that_the_outputs_do_not_need_are_passed_over():
+    graph = jg.trace(lambda params, x: x * params["used"], {"used": normal(4), "spare": normal(4)}, normal(2, 4))
+    updated = jg.with_weights(graph, {"used": np.ones(4), "spare": np.ones(4)})
+    assert_close(run_ort(updated, normal(2, 4)), normal(2, 4))
+    assert np.array_equal(graph.constants["used"], normal(4))
+
+
+def test_weights_that_do_not_fit_are_refused():
+    graph = jg.trace(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), normal(2, 4))
+    with pytest.raises(jg.Error, match=r"no weight 'kernal'.*'kernel'"):
+        jg.with_weights(graph, {"kernal": normal(4, 2)})
+    with pytest.raises(jg.Error, match=r"float32\[4,2\], not float32\[2, 4\]"):
+        jg.with_weights(graph, {"kernel": normal(2, 4)})
+    with pytest.raises(jg.Error, match="no arrays"):
+        jg.with_weights(graph, "weights.npz")
+    with pytest.raises(jg.Error, match="quantize"):
+        jg.with_weights(jg.quantize(graph, normal(8, 4)), {"kernel": normal(4, 2)})

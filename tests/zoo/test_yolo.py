@@ -1,0 +1,59 @@
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import jgraph as jg
+from tests.support import run_ort
+
+ANCHORS = {32: [116, 90, 156, 198, 373, 326], 16: [30, 61, 62, 45, 59, 119], 8: [10, 13, 16, 30, 33, 23]}
+
+
+def heads(count, seed, size=416):
+    random = np.random.default_rng(seed)
+    shapes = {f"stride{stride}": (count, size // stride, size // stride, 255) for stride in ANCHORS}
+    return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def decode(inputs):
+    """Section 2.1 of the YOLOv3 paper, one box at a time."""
+    rows = []
+    for stride, anchors in ANCHORS.items():
+        head = inputs[f"stride{stride}"].astype(np.float64)
+        for down, across, anchor in itertools.product(range(head.shape[1]), range(head.shape[2]), range(3)):
+            t = head[:, down, across, 85 * anchor : 85 * (anchor + 1)].T
+            squashed = 1 / (1 + np.exp(-t))
+            x, y = (squashed[0] + across) * stride, (squashed[1] + down) * stride
+            width, height = anchors[2 * anchor] * np.exp(t[2]), anchors[2 * anchor + 1] * np.exp(t[3])
+            rows.append(np.vstack([x - width / 2, y - height / 2, x + width / 2, y + height / 2, squashed[4:]]))
+    return np.array(rows).transpose(2, 0, 1)
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_detector_decodes_boxes(layout):
+    graph, inputs = jg.zoo.load("yolov3_detector", layout=layout), heads(2, seed=0)
+    expected = decode(inputs)
+    assert expected.shape == (2, 10647, 85)
+    inputs = {name: head if layout == "NHWC" else head.transpose(0, 3, 1, 2) for name, head in inputs.items()}
+    for result in (np.asarray(jg.compile(graph)(inputs)), run_ort(graph, inputs)):
+        np.testing.assert_allclose(result[..., :4], expected[..., :4], rtol=1e-5, atol=1e-3)
+        np.testing.assert_allclose(result[..., 4:], expected[..., 4:], atol=1e-6)
+
+
+def test_quantized_detector_keeps_its_scores():
+    quantized, inputs = jg.quantize(jg.zoo.load("yolov3_detector"), heads(4, seed=0)), heads(1, seed=1)
+    assert any(node.op.name == "Quantize" for node in quantized.nodes)
+    scores = decode(inputs)[..., 4:]
+    for result in (np.asarray(jg.compile(quantized)(inputs)), run_ort(quantized, inputs)):
+        assert np.abs(result[..., 4:] - scores).max() < 0.01
+
+
+def test_network_has_darknets_size_and_feeds_the_detector():
+    network, detector = jg.zoo.load("yolov3", pretrained=False), jg.zoo.load("yolov3_detector")
+    assert Counter(node.op.name for node in network.nodes)["Conv"] == 75
+    # Darknet's yolov3.weights is 248,007,048 bytes long, of which 20 are its header.
+    assert network.nbytes - 2 * 2 * 4 == 248_007_048 - 20  # Less each upsampling's two scales.
+    assert {name: network.descriptors[name] for name in network.outputs} == {
+        name: detector.descriptors[name] for name in detector.inputs
+    }
