@@ -3,7 +3,11 @@
 from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
+import numpy as np
+
 from jgraph.tables import Table, Tabular
+
+FACTOR_STEP = 2 ** (-1 / 4)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,23 @@ class TensorRecord:
     source: str
 
 
+@dataclass(frozen=True)
+class Rescaling:
+    """How equalization changed a tensor: `origin` is `tensor` times a factor for each channel along `axis`.
+
+    Factors are whole powers of `FACTOR_STEP`, so that they are saved exactly and in little space.
+    """
+
+    tensor: str
+    origin: str
+    axis: int
+    powers: tuple[int, ...]
+
+    @property
+    def factors(self) -> np.ndarray:
+        return (FACTOR_STEP ** np.array(self.powers)).astype(np.float32)
+
+
 @dataclass(frozen=True, repr=False)
 class Report(Tabular):
     """What was quantized and how, and what stayed in float and why.
@@ -40,6 +61,7 @@ class Report(Tabular):
         sqnr: Each output's signal-to-noise ratio in dB on held-out calibration samples, where it was measured.
         steps: What the algorithms did, a sentence each.
         warnings: What the user should look into.
+        rescaled: The tensors that equalization replaced.
     """
 
     recipe: str
@@ -49,6 +71,7 @@ class Report(Tabular):
     sqnr: dict[str, float]
     steps: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    rescaled: tuple[Rescaling, ...] = ()
 
     @property
     def float_layers(self) -> dict[str, str]:
@@ -84,4 +107,5 @@ class Report(Tabular):
             stored["sqnr"],
             tuple(stored["steps"]),
             tuple(stored["warnings"]),
+            tuple(Rescaling(**item | {"powers": tuple(item["powers"])}) for item in stored.get("rescaled", ())),
         )

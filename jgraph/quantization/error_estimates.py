@@ -1,0 +1,195 @@
+"""Each quantizer's share of the output error.
+
+Every quantizer's error `e` is added to the float graph as `a * e`. At `a = 0`, the gradient of a random ±1 projection
+of the outputs with respect to `a` has a mean square equal to the squared output error that the quantizer causes by
+itself, to first order. So one backward pass for each sample weighs all quantizers at once.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jgraph import backends, ops
+from jgraph.ir import Graph, GraphBuilder, Node, Op
+from jgraph.ir.range_rules import Measured
+from jgraph.numerics.arrays import Array, is_float
+from jgraph.ops.base import Elementwise
+from jgraph.progress import track
+from jgraph.quantization.flow import is_mover
+from jgraph.quantization.plan import Plan, Slot
+from jgraph.quantization.samples import Samples, real_rows
+
+
+class Source(NamedTuple):
+    """A quantizer: a layer's "weights", by node name, or an "activation", by tensor name."""
+
+    kind: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Blend(Elementwise):
+    """A float tensor, moved by `amount` toward its quantized form."""
+
+    ranges = Measured()
+
+    def __call__(self, exact: Array, quantized: Array, amount: Array) -> Array:
+        return exact + amount * jax.lax.stop_gradient(quantized - exact)
+
+
+@dataclass(frozen=True)
+class Detach(Elementwise):
+    """Spares the tracing of gradients that `Blend` would stop anyway."""
+
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+
+def estimate_errors(plan: Plan, samples: Samples, exact: bool = False) -> dict[Source, float]:
+    """The noise-to-signal ratio that each quantizer causes alone, averaged over the float outputs.
+
+    With `exact`, each is switched on in turn and measured, which takes a pass over the data for every one.
+    """
+    graph, amounts = _Blender(plan).run()
+    if not amounts or not graph.outputs:
+        return {}
+    program = samples.lower(graph)
+    errors = (_sweep if exact else _backward)(program, tuple(amounts.values()), samples)
+    return dict(zip(amounts, errors.tolist()))
+
+
+def _backward(program: backends.Program, amounts: tuple[str, ...], samples: Samples) -> np.ndarray:
+    run = _compiled_gradient(program.key, amounts, samples.device, samples.mesh)
+    weights = dict.fromkeys(program.key.outputs, np.float32(1))
+
+    def one(batch: Any) -> Any:
+        return run(program.params, samples.place(program, batch), weights, np.uint32(batch.start))
+
+    # Several outputs count alike whatever their scale, which takes a first pass to learn.
+    for _ in range(1 + (len(weights) > 1)):
+        squares, powers = np.zeros(len(amounts)), dict.fromkeys(weights, 0.0)
+        for gradients, power in samples.singly().map(one, "Weighing errors"):
+            squares += np.square(np.nan_to_num(np.asarray(gradients, np.float64)))
+            powers = {name: total + float(power[name]) for name, total in powers.items()}
+        signal = sum(float(weights[name]) ** 2 * power for name, power in powers.items())
+        weights = {name: np.float32(power**-0.5 if power else 0) for name, power in powers.items()}
+    return squares / (signal or 1)
+
+
+def _sweep(program: backends.Program, amounts: tuple[str, ...], samples: Samples) -> np.ndarray:
+    run = _compiled_forward(program.key, samples.device, samples.mesh)
+    one = backends.replicate(np.float32(1), samples.device, samples.mesh)
+    noise, signal = np.zeros((len(amounts), len(program.key.outputs))), np.zeros(len(program.key.outputs))
+    for batch in samples.read("Sweeping"):
+        inputs = samples.place(program, batch)
+        reference = {name: real_rows(value, batch) for name, value in run(program.params, inputs).items()}
+        signal += [np.square(value, dtype=np.float64).sum() for value in reference.values()]
+        for index, amount in enumerate(track(amounts, "Quantizers", len(amounts))):
+            outputs = run({**program.params, amount: one}, inputs)
+            noise[index] += [np.square(real_rows(outputs[name], batch) - x).sum() for name, x in reference.items()]
+    return (noise[:, signal > 0] / signal[signal > 0]).sum(1) / max(np.count_nonzero(signal), 1)
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled_forward(code: Any, device: Any, mesh: Any) -> Callable[..., Any]:
+    return backends.jit(code.apply, device, mesh=mesh)
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled_gradient(code: Any, amounts: tuple[str, ...], device: Any, mesh: Any) -> Callable[..., Any]:
+    def gradient(params: Mapping[str, Array], inputs: Any, weights: Mapping[str, Array], seed: Array) -> Any:
+        outputs, pull_back = jax.vjp(lambda a: code.apply({**params, **a}, inputs), {a: params[a] for a in amounts})
+        signs = {
+            name: (
+                jax.random.rademacher(jax.random.fold_in(jax.random.key(index), seed), y.shape) * weights[name]
+            ).astype(y.dtype)
+            for index, (name, y) in enumerate(outputs.items())
+        }
+        gradients = pull_back(signs)[0]
+        powers = {name: jax.numpy.square(y.astype(np.float32)).sum() for name, y in outputs.items()}
+        return jax.numpy.stack([gradients[name] for name in amounts]), powers
+
+    return backends.jit(gradient, device, mesh=mesh)
+
+
+class _Blender:
+    """Builds the float graph with a `Blend` for each quantizer."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.graph = plan, plan.graph
+        self.builder = GraphBuilder.like(plan.graph)
+        self.amounts: dict[Source, str] = {}
+        self.blended: dict[str, str] = {}
+
+    def run(self) -> tuple[Graph, dict[Source, str]]:
+        for name in (*self.graph.inputs, *self.graph.constants):
+            self._blend_activation(name)
+        for node in self.graph.nodes:
+            self._visit(node)
+        floats = [name for name in self.graph.outputs if is_float(self.graph.descriptors[name].dtype)]
+        if not floats:
+            return replace(self.graph, outputs=()), {}
+        graph = self.builder.build([self._seen(name, False) for name in dict.fromkeys(floats)])
+        return graph, {source: name for source, name in self.amounts.items() if name in graph.constants}
+
+    def _seen(self, name: str, reads_codes: bool) -> str:
+        is_blended = name in self.blended and (
+            reads_codes or (name in self.plan.sites and self.plan.sites[name].exclusive)
+        )
+        return self.blended[name] if is_blended else name
+
+    def _visit(self, node: Node) -> None:
+        plan = self.plan
+        if node.name in plan.dynamic and node.inputs[0] not in self.blended:
+            codes = self.builder.add_node(ops.DynamicQuantize(), self._add(Detach(), node.inputs[0])).outputs
+            self._blend(Source("activation", node.inputs[0]), node.inputs[0], self._add(ops.Dequantize(), *codes))
+        read = (0,) if node.name in plan.dynamic else plan.readers.get(node.name, ())
+        inputs = [self._seen(name, index in read) for index, name in enumerate(node.inputs)]
+        weights = {
+            i: plan.weights[Slot(node.name, i)] for i in range(len(inputs)) if Slot(node.name, i) in plan.weights
+        }
+        if not weights:
+            self.builder.append(replace(node, inputs=tuple(inputs)))
+        else:
+            exact = self.builder.add_node(node.op, *inputs, name=self.builder.fresh(f"{node.name}/exact"))
+            others: list[Any] = [
+                weights[i].dequantize() if i in weights else self._detached(x) for i, x in enumerate(inputs)
+            ]
+            if node.name in plan.biases:
+                others[2:] = [plan.biases[node.name]]
+            rounded = self.builder.add_node(node.op, *others, name=self.builder.fresh(f"{node.name}/rounded"))
+            for name, before, after in zip(node.outputs, exact.outputs, rounded.outputs):
+                if is_float(self.graph.descriptors[name].dtype):
+                    self.builder.add(Blend(), before, after, self._amount(Source("weights", node.name)), output=name)
+                else:
+                    self.builder.add(ops.Identity(), before, output=name)
+        for name in node.outputs:
+            # Moving codes rounds nothing.
+            if not (name in plan.sites and plan.sites[name].group != name and is_mover(self.graph, node) and read):
+                self._blend_activation(name)
+
+    def _detached(self, name: str) -> str:
+        is_live = name and name not in self.graph.constants and is_float(self.builder.descriptors[name].dtype)
+        return self._add(Detach(), name) if is_live else name
+
+    def _blend_activation(self, name: str) -> None:
+        if name in self.plan.sites:
+            rounded = self._add(ops.FakeQuant(), self._detached(name), *self.plan.parameters(name))
+            self._blend(Source("activation", name), name, rounded)
+
+    def _blend(self, source: Source, exact: str, rounded: str) -> None:
+        self.blended[exact] = self._add(Blend(), exact, rounded, self._amount(source))
+
+    def _amount(self, source: Source) -> str:
+        if source not in self.amounts:
+            self.amounts[source] = self.builder.constant(np.float32(0), self.builder.fresh("amount"))
+        return self.amounts[source]
+
+    def _add(self, op: Op, *inputs: Any) -> str:
+        return self.builder.add(op, *inputs)

@@ -1,0 +1,46 @@
+"""A histogram that needs no range in advance."""
+
+import numpy as np
+
+# A bin is a float32's leading bits: its sign, its exponent and 7 bits of its fraction, so bins are under 1% wide.
+DROPPED_BITS = 16
+BINS = 2 ** (32 - DROPPED_BITS)
+
+
+class Histogram:
+    """Counts values in bins of constant relative width. It streams in fixed memory, in any order, and keeps the
+    exact extremes. Zeros are counted apart, because every format holds them exactly."""
+
+    def __init__(self) -> None:
+        self.low, self.high = np.inf, -np.inf
+        self._counts = np.zeros(BINS, np.float32)
+
+    def add(self, values: np.ndarray, weight: float = 1.0) -> None:
+        """Counts each value `weight` times."""
+        if values.size:
+            values = np.ascontiguousarray(values, np.float32).ravel()
+            self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
+            counts = np.bincount(values.view(np.uint32) >> DROPPED_BITS)
+            self._counts[: len(counts)] += counts * np.float32(weight)
+
+    @property
+    def zeros(self) -> float:
+        return float(self._counts[0] + self._counts[BINS // 2])
+
+    def bins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The lower edges, upper edges and counts of the bins that hold values other than zero, in ascending order."""
+        filled = np.flatnonzero(self._counts).astype(np.uint32)
+        filled = filled[filled % (BINS // 2) != 0]
+        ends = [((filled << DROPPED_BITS) + last).view(np.float32) for last in (0, 2**DROPPED_BITS - 1)]
+        lower, upper = np.clip(np.sort(ends, axis=0).astype(np.float64), self.low, self.high)
+        order = np.argsort(lower)
+        return lower[order], upper[order], self._counts[filled][order].astype(np.float64)
+
+    def cumulative(self, with_zeros: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """Ascending values, and how many values lie below each."""
+        lower, upper, counts = self.bins()
+        if with_zeros and self.zeros:
+            index = np.searchsorted(lower, 0)
+            lower, upper, counts = (np.insert(a, index, x) for a, x in ((lower, 0), (upper, 0), (counts, self.zeros)))
+        below = np.cumsum(counts)
+        return np.stack([lower, upper], 1).ravel(), np.stack([below - counts, below], 1).ravel()

@@ -1,0 +1,105 @@
+"""The plan: everything decided about a graph's quantization, before it becomes a graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jgraph.ir import Graph, Node, QuantizedWeight
+from jgraph.ir.report import Rescaling
+from jgraph.numerics import Format, scale_and_zero_point
+from jgraph.quantization.ranges import Range, Ranges
+from jgraph.quantization.recipe import Recipe, Settings
+from jgraph.targets import TARGETS, Target
+
+
+@dataclass(frozen=True)
+class Site:
+    """A tensor that gets quantized.
+
+    Attributes:
+        group: The tensor whose scale and zero point it shares; its own name if it leads.
+        exclusive: No consumer sees its float values.
+    """
+
+    settings: Settings
+    group: str
+    exclusive: bool
+
+    @property
+    def format(self) -> Format:
+        return self.settings.activation_format or Format()
+
+
+class Slot(NamedTuple):
+    """A weight's place: a node and the index of its input."""
+
+    node: str
+    input: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A float graph and the decisions about it. Each algorithm returns a plan with more of them made.
+
+    Attributes:
+        graph: The prepared float graph.
+        settings: Each node's settings, once the recipe's rules are applied.
+        given: The user's ranges.
+        everywhere: Quantize every layer, and not only those that feed integer convolutions and products.
+        excluded: The nodes that must compute in float, and why.
+        sites: The quantized activations, and the constants of element-wise kernels.
+        readers: For each node that reads codes, the indices of those inputs.
+        dynamic: The layers that quantize their input at run time.
+        reasons: Why each other node computes in float.
+        ranges: Each site's range, and where it came from.
+        weights: The quantized weights.
+        biases: The corrected float biases, by node.
+        rescaled: The tensors that equalization made, by name.
+        steps: What was done, for the report.
+    """
+
+    graph: Graph
+    recipe: Recipe
+    settings: Mapping[str, Settings]
+    given: Ranges
+    everywhere: bool = False
+    excluded: Mapping[str, str] = field(default_factory=dict)
+    sites: Mapping[str, Site] = field(default_factory=dict)
+    readers: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    dynamic: frozenset[str] = frozenset()
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[Range, str]] = field(default_factory=dict)
+    weights: Mapping[Slot, QuantizedWeight] = field(default_factory=dict)
+    biases: Mapping[str, np.ndarray] = field(default_factory=dict)
+    rescaled: Mapping[str, Rescaling] = field(default_factory=dict)
+    sqnr: Mapping[str, float] = field(default_factory=dict)
+    steps: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.recipe.target]
+
+    def noting(self, step: str) -> "Plan":
+        return replace(self, steps=(*self.steps, step))
+
+    def parameters(self, tensor: str) -> tuple[np.ndarray, np.ndarray]:
+        """A site's scale and zero point."""
+        site = self.sites[tensor]
+        return scale_and_zero_point(*self.ranges[site.group][0], site.format)
+
+    def input_scale(self, layer: Node) -> np.ndarray | None:
+        """The scale of a layer's input, if it reads codes whose scale is known in advance."""
+        return self.parameters(layer.inputs[0])[0] if layer.name in self.readers else None
+
+    def bias(self, layer: Node) -> np.ndarray | None:
+        """A convolution's or dense layer's constant bias, corrected if it has been."""
+        if layer.op.name not in ("Conv", "Gemm"):
+            return None
+        return self.biases.get(layer.name, self.graph.constants.get(layer.input(2)))
+
+    def origin(self, tensor: str) -> str:
+        """The user's name for a tensor."""
+        return self.rescaled[tensor].origin if tensor in self.rescaled else tensor

@@ -1,0 +1,75 @@
+"""Refits layers in order, each to the inputs that the quantized layers before it really give."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from jgraph import ops
+from jgraph.ir import Descriptor, Graph, Node
+from jgraph.passes.draft import Draft
+from jgraph.progress import track
+from jgraph.quantization.cost import total_work
+from jgraph.quantization.moments import Matrices, Moments
+from jgraph.quantization.plan import Plan, Slot
+from jgraph.quantization.probing import Prober
+from jgraph.quantization.samples import Samples
+from jgraph.quantization.weights import compensable_layers, compensate
+
+# Each refitted layer costs two passes over the data. All of them together may take about this many multiply-adds.
+BUDGET = 1e13
+FEWEST_LAYERS, MOST_LAYERS = 2, 64
+
+
+def layers_to_refine(plan: Plan, samples: Samples) -> list[Node]:
+    """The layers whose rounding is "refined", or, in a large model, as many as the budget allows, evenly spaced."""
+    layers = [node for node in compensable_layers(plan) if plan.settings[node.name].rounding == "refined"]
+    if not layers:
+        return []
+    graph = plan.graph
+    example = sum(graph.descriptors[name].size for name in graph.inputs)
+    values = sum(x.size for batch in samples.read("Sizing the data") for x in batch.inputs.values())
+    count = np.clip(BUDGET / (2 * total_work(graph) * values / example), FEWEST_LAYERS, MOST_LAYERS)
+    return layers[:: -math.ceil(len(layers) / count)][::-1]
+
+
+def refine(plan: Plan, layers: list[Node], samples: Samples) -> Plan:
+    """Quantizes these layers, given that the plan has every other weight already."""
+    if not layers:
+        return plan
+    matrices = {layer.name: Matrices.of(plan.graph, layer, len(samples)) for layer in layers}
+    exact = _with_weights(replace(plan, weights={}, biases={}))
+    prober = Prober(exact, samples, [], [found.probe for found in matrices.values()])
+    for name, found in track(matrices.items(), "Refining weights", len(layers)):
+        params, moments = samples.lower(_with_weights(plan), prober.tensors).params, Moments()
+        for batch in samples.read("Measuring drift"):
+            before, now = (
+                prober.read_batch(samples, batch, p, [found.probe]).rows[found.probe] for p in (None, params)
+            )
+            moments.add(found.rows(now), found.rows(now - before))
+        weight, bias = compensate(plan, Slot(name, 1), found, moments)
+        biases = {} if bias is None else {name: bias}
+        plan = replace(plan, weights={**plan.weights, Slot(name, 1): weight}, biases={**plan.biases, **biases})
+    return plan.noting(f"Refitted {len(layers)} layers to the error of those before them.")
+
+
+def _with_weights(plan: Plan) -> Graph:
+    """The float graph with the values of the weights that are quantized so far. Its structure never varies."""
+    draft = Draft.of(plan.graph)
+    for slot, weight in plan.weights.items():
+        draft.constants[plan.graph.node(slot.node).inputs[slot.input]] = weight.dequantize()
+    for node in plan.graph.nodes:
+        if isinstance(node.op, ops.Conv | ops.Gemm) and all(name in draft.constants for name in node.inputs[1:]):
+            bias = plan.bias(node)
+            if bias is None:
+                bias = np.zeros(
+                    draft.constants[node.inputs[1]].shape[
+                        node.op.weight_axis(1, plan.graph.descriptors[node.inputs[1]].ndim) or 0
+                    ],
+                    np.float32,
+                )
+            name = draft.declare(f"{node.name}/bias", Descriptor(bias.shape, bias.dtype))
+            draft.constants[name] = bias
+            node = replace(node, inputs=(*node.inputs[:2], name))
+        draft.append(node)
+    return draft.build(plan.graph.outputs)

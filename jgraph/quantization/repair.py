@@ -1,0 +1,138 @@
+"""Checks a plan on samples that it was not fitted to, and repairs the few quantizers that dominate a poor result."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from jgraph import backends
+from jgraph.ir import Node
+from jgraph.ir.range_rules import Clamped
+from jgraph.numerics.arrays import is_float
+from jgraph.quantization.cost import total_work, work
+from jgraph.quantization.emission import to_graph
+from jgraph.quantization.error_estimates import Source, estimate_errors
+from jgraph.quantization.flow import is_mover
+from jgraph.quantization.measurement import with_ranges
+from jgraph.quantization.placement import place
+from jgraph.quantization.plan import Plan
+from jgraph.quantization.probing import Reading
+from jgraph.quantization.samples import Samples, real_rows
+from jgraph.quantization.weights import quantize_weights
+
+# Below GOOD dB, repairs are looked for. Below POOR dB, they may cost more, and the report warns if they do not help.
+GOOD, POOR = 20.0, 12.0
+# The share of the graph's work that repairs may move to float kernels.
+AFFORDABLE, AFFORDABLE_IF_POOR = 0.03, 0.3
+# The share of all weights that repairs may store in 16 bits.
+WIDENED_SHARE = 0.1
+# A quantizer with a smaller share of the error is left alone.
+DOMINANT = 0.04
+
+
+def check(plan: Plan, held_out: Samples, readings: Callable[[], Iterator[Reading]]) -> Plan:
+    """The plan with its SQNR on the held-out samples, repaired if that is low and a repair raises it."""
+    plan = _measured(plan, held_out, readings())
+    if not plan.sqnr or _overall(plan) >= GOOD:
+        return plan
+    errors = estimate_errors(plan, held_out)
+    repaired, sources = _repair(plan, errors)
+    if sources and _overall(repaired := _measured(repaired, held_out, readings())) > _overall(plan):
+        gain = _overall(repaired) - _overall(plan)
+        plan = repaired.noting(f"Gained {gain:.1f} dB by giving more precision to {_list(plan, sources)}.")
+        errors = {source: error for source, error in errors.items() if source not in sources}
+    if _overall(plan) < POOR:
+        worst = sorted(errors, key=errors.__getitem__, reverse=True)[:3]
+        warning = (
+            f"the outputs reach only {_overall(plan):.1f} dB SQNR. The most error comes from {_list(plan, worst)}."
+        )
+        plan = replace(plan, warnings=(*plan.warnings, f"{warning} See jg.sensitivity, or try the w8a16 recipe."))
+    return plan
+
+
+def _measured(plan: Plan, samples: Samples, readings: Iterator[Reading]) -> Plan:
+    run = backends.compile(to_graph(plan), device=samples.device, mesh=samples.mesh)
+    names = [name for name in plan.graph.outputs if is_float(plan.graph.descriptors[name].dtype)]
+    powers = np.zeros((len(names), 2))
+    for reading in readings:
+        outputs = run(reading.batch.inputs)
+        for row, name in zip(powers, names):
+            exact = reading.outputs[name].astype(np.float64)
+            value = real_rows(outputs[name] if isinstance(outputs, dict) else outputs, reading.batch)
+            finite = np.isfinite(exact)
+            row += np.square(exact[finite]).sum(), np.square(value[finite] - exact[finite]).sum()
+    sqnr = {
+        name: 10 * np.log10(signal / max(noise, signal * 1e-15))
+        for name, (signal, noise) in zip(names, powers)
+        if signal
+    }
+    return replace(plan, sqnr={name: round(float(value), 2) for name, value in sqnr.items()})
+
+
+def _overall(plan: Plan) -> float:
+    return -10 * np.log10(np.mean([10 ** (-value / 10) for value in plan.sqnr.values()]))
+
+
+def _repair(plan: Plan, errors: dict[Source, float]) -> tuple[Plan, list[Source]]:
+    graph, total = plan.graph, sum(errors.values())
+    budget = total_work(graph) * (AFFORDABLE if _overall(plan) >= POOR else AFFORDABLE_IF_POOR)
+    sizes = {slot.node: weight.codes.size for slot, weight in plan.weights.items()}
+    room = WIDENED_SHARE * sum(sizes.values())
+    excluded, settings, chosen = dict(plan.excluded), dict(plan.settings), []
+
+    def price(source: Source) -> float:
+        return sum(
+            work(graph, node)
+            for node in _layers(plan, source)
+            if node.name not in excluded and node.name in plan.readers
+        )
+
+    dominant = [source for source, error in errors.items() if error > DOMINANT * total]
+    for source in sorted(dominant, key=lambda source: errors[source] / (price(source) + 1), reverse=True):
+        layers, size = _layers(plan, source), sizes[source.name] if source.kind == "weights" else 0
+        # What the user asked for by a rule or a range stands.
+        is_users = source.name in plan.given or any(_has_rule(plan, node) for node in layers)
+        if is_users or price(source) > budget or size > room:
+            continue
+        budget, room = budget - price(source), room - size
+        reason = f"quantizing {_list(plan, [source])} caused {errors[source] / total:.0%} of the error"
+        excluded = {node.name: reason for node in layers} | excluded
+        if source.kind == "weights":
+            settings[source.name] = replace(settings[source.name], weights="int16", rounding="nearest")
+        chosen.append(source)
+    widened = {source.name for source in chosen if source.kind == "weights"}
+    weights = {slot: weight for slot, weight in plan.weights.items() if slot.node not in widened}
+    biases = {name: bias for name, bias in plan.biases.items() if name not in widened}
+    plan = place(replace(plan, excluded=excluded, settings=settings, weights=weights, biases=biases))
+    return quantize_weights(with_ranges(plan, {})), chosen
+
+
+def _has_rule(plan: Plan, node: Node) -> bool:
+    return any(rule.matches(node.name, [node.op.name]) for rule in plan.recipe.rules)
+
+
+def _layers(plan: Plan, source: Source) -> list[Node]:
+    """The nodes that must compute in float for a quantizer to go."""
+    graph = plan.graph
+    if source.kind == "weights":
+        return [graph.node(source.name)]
+    producer = graph.producer(source.name)
+    if producer and producer.name not in plan.readers and isinstance(producer.op.ranges, Clamped):
+        producer = graph.producer(producer.inputs[0])
+    kernel = plan.target.kernels.get(producer.op.name) if producer else None
+    must_write = (
+        producer and producer.name in plan.readers and (plan.everywhere or not (kernel and kernel.float_output))
+    )
+    layers, tensors = [producer] if producer and must_write else [], [source.name]
+    while tensors:
+        for node in graph.consumers(tensors.pop()):
+            if node.name in plan.readers or node.name in plan.dynamic:
+                layers.append(node)
+                tensors += node.outputs if is_mover(graph, node) else ()
+    return layers
+
+
+def _list(plan: Plan, sources: list[Source]) -> str:
+    return ", ".join(
+        f"the weights of {name!r}" if kind == "weights" else repr(plan.origin(name)) for kind, name in sources
+    )

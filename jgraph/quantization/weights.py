@@ -1,0 +1,197 @@
+"""Quantizes weights: chooses their format and scales, rounds them, and corrects the bias."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jgraph import ops
+from jgraph.ir import Node, QuantizedWeight
+from jgraph.numerics import Format, scale_and_zero_point
+from jgraph.numerics.parameters import spread
+from jgraph.progress import track
+from jgraph.quantization.moments import Matrices, Moments
+from jgraph.quantization.placement import has_weight_kernel
+from jgraph.quantization.plan import Plan, Slot
+from jgraph.quantization.preparation import weight_slots
+from jgraph.quantization.rounding import Compensator, damp, snapper
+
+# Below 6 bits it pays to clip the largest weights. These are the shares of the full range to try.
+CLIPPINGS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
+# A bias may take half of int32, which leaves the other half to the products.
+LARGEST_BIAS = 2**30
+
+
+def quantize_weights(
+    plan: Plan, moments: Mapping[str, tuple[Matrices, Moments]] | None = None, later: Collection[str] = ()
+) -> Plan:
+    """The plan with the weights that it lacks, but for `later` layers: by compensation where there are `moments`."""
+    axes, moments = dict(weight_slots(plan.graph)), moments or {}
+    todo = [slot for slot in axes if slot not in plan.weights and plan.settings[slot.node].weight_format]
+    todo = [slot for slot in todo if slot.node not in later]
+    weights, biases = dict(plan.weights), dict(plan.biases)
+    for slot in track(todo, "Rounding weights", len(todo)):
+        if slot.node in moments:
+            weights[slot], bias = compensate(plan, slot, *moments[slot.node])
+            biases |= {} if bias is None else {slot.node: bias}
+        else:
+            weights[slot] = _Grid.of(plan, slot).round_to_nearest()
+    return replace(plan, weights=weights, biases=biases)
+
+
+def compensable_layers(plan: Plan) -> list[Node]:
+    """The layers whose rounding should be fitted to data. A weight that several layers share is not."""
+    uses = Counter(name for node in plan.graph.nodes for name in node.inputs)
+    return [
+        node
+        for node in plan.graph.nodes
+        if has_weight_kernel(plan.graph, plan.target, node)
+        and uses[node.inputs[1]] == 1
+        and plan.settings[node.name].weight_format
+        and plan.settings[node.name].rounding != "nearest"
+    ]
+
+
+def compensate(
+    plan: Plan, slot: Slot, matrices: Matrices, moments: Moments
+) -> tuple[QuantizedWeight, np.ndarray | None]:
+    """A layer's weight and bias, fitted so that its output is as near the float model's as they can make it."""
+    layer = plan.graph.node(slot.node)
+    # A bias can take up the mean error, which leaves the weights only the variance to care for.
+    has_bias = not isinstance(layer.op, ops.MatMul)
+    means, (covariance, *drift) = moments.result(centred=has_bias)
+    np.einsum("gkk->gk", covariance)[:] += damp(covariance, means[0], moments.count)
+    compensator, grid = Compensator(covariance), _Grid.of(plan, slot)
+    original = target = matrices.stack(grid.weight)
+    if drift:
+        # The weights that best turn the inputs as they now are into the float model's outputs.
+        target = original - compensator.solve(drift[0] @ original)
+        grid = replace(grid, weight=matrices.unstack(target))
+    best = grid.round_by(compensator, matrices, target)
+    if not has_bias:
+        return best, None
+    float_mean = means[0] - means[1] if drift else means[0]
+    shift = float_mean[:, None] @ original - means[0][:, None] @ matrices.stack(best.dequantize())
+    bias = plan.graph.constants.get(layer.input(2), np.float32(0))
+    return best, bias + matrices.per_output(shift[:, 0])
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """A weight and the constraints on its scales.
+
+    Attributes:
+        axis: The axis of the scales or the blocks, or None for one scale.
+        smallest_scale: What keeps the bias within int32.
+        one_zero_point: Whether all channels must share a zero point.
+    """
+
+    weight: np.ndarray
+    format: Format
+    axis: int | None
+    block_size: int
+    smallest_scale: np.ndarray
+    one_zero_point: bool
+
+    @classmethod
+    def of(cls, plan: Plan, slot: Slot) -> "_Grid":
+        layer, settings, target = plan.graph.node(slot.node), plan.settings[slot.node], plan.target
+        weight = plan.graph.constants[layer.inputs[slot.input]]
+        format = settings.weight_format or Format()
+        axis: int | None = (layer.op.weight_axis(slot.input, weight.ndim) or 0) % weight.ndim
+        site = plan.sites[layer.inputs[0]] if slot.node in plan.readers and slot.input == 1 else None
+        on_kernel = slot.node in plan.dynamic or (site is not None and site.format.dtype in target.code_types)
+        is_depthwise = isinstance(layer.op, ops.Conv) and 1 < layer.op.group == weight.shape[axis or 0]
+        is_depthwise = is_depthwise and weight.shape[layer.op.weight_order(weight.ndim)[1]] == 1
+        if on_kernel and format.dtype == "int8" and not (is_depthwise and site):
+            format = replace(format, bits=min(format.bits, target.signed_weight_bits))
+        block_size = 0
+        if settings.granularity == "tensor":
+            axis = None
+        elif settings.granularity == "block" and weight.ndim > 1:
+            along = max((other for other in range(weight.ndim) if other != axis), key=weight.shape.__getitem__)
+            if weight.shape[along] > settings.block_size:
+                axis, block_size = along, settings.block_size
+        bias, smallest = plan.bias(layer), np.zeros(())
+        if site and bias is not None and not block_size:
+            smallest = np.abs(bias, dtype=np.float64) / (LARGEST_BIAS * plan.parameters(layer.inputs[0])[0].item())
+        smallest = smallest.max() if axis is None else smallest
+        return cls(weight, format, axis, block_size, smallest, on_kernel and target.one_weight_zero_point)
+
+    def round_to_nearest(self) -> QuantizedWeight:
+        return self._with_codes(*self._parameters(1.0))
+
+    def round_by(self, compensator: Compensator, matrices: Matrices, target: np.ndarray) -> QuantizedWeight:
+        """Compensated rounding, with the clipping that suits each channel or block."""
+        clippings = CLIPPINGS if self.format.bits < 6 else (1.0,)
+        if self.block_size:
+            candidates = [self._closest([self._parameters(share) for share in clippings[:4]])]
+        else:
+            candidates = [self._parameters(share) for share in clippings]
+        results = [
+            compensator.round(target, *(matrices.stack(self._spread(x)) for x in pair), self.format)
+            for pair in candidates
+        ]
+        if len(results) == 1:
+            return self._with_codes(*candidates[0], matrices.unstack(results[0][0]))
+        losses = np.array([self._merge(matrices.per_output(loss)) for _, loss in results])
+        choice = losses.argmin(0)
+        scale, zero_point = (np.choose(choice, [x.astype(np.float32) for x in options]) for options in zip(*candidates))
+        codes = np.choose(self._spread(choice).astype(int), [matrices.unstack(codes) for codes, _ in results])
+        return self._with_codes(scale, zero_point, codes)
+
+    def _merge(self, losses: np.ndarray) -> np.ndarray:
+        return losses.sum() if self.axis is None else losses
+
+    def _closest(self, candidates: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+        """For each block, the parameters under which nearest rounding errs least."""
+        errors = [
+            self._reduce(np.add, np.square(self._with_codes(*pair).dequantize() - self.weight)) for pair in candidates
+        ]
+        choice = np.argmin(errors, axis=0)
+        scale, zero_point = (np.choose(choice, [x.astype(np.float32) for x in options]) for options in zip(*candidates))
+        return scale, zero_point
+
+    def _reduce(self, function: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """One value for each scale."""
+        if self.block_size and self.axis is not None:
+            return function.reduceat(values, np.arange(0, values.shape[self.axis], self.block_size), self.axis)
+        return function.reduce(values, tuple(axis for axis in range(values.ndim) if axis != self.axis))
+
+    def _parameters(self, share: float) -> tuple[np.ndarray, np.ndarray]:
+        low, high = (
+            share * self._reduce(function, self.weight).astype(np.float64) for function in (np.minimum, np.maximum)
+        )
+        # A channel of zeros takes any scale, and a small one keeps its bias precise.
+        low, high = (
+            np.minimum(low, 0),
+            np.maximum(high, 1e-6 * max(high.max(), -low.min(), 1e-6) * ((low == 0) & (high == 0))),
+        )
+        scale, zero_point = scale_and_zero_point(low, high, self.format)
+        if self.one_zero_point and not self.format.symmetric and scale.size > 1:
+            least, greatest = self.format.bounds
+            middle = np.clip(np.rint(np.median(zero_point.astype(int))), least + 1, greatest - 1)
+            middle = np.clip(middle, *np.rint(np.interp([0.25, 0.75], [0, 1], [least, greatest])))
+            scale, zero_point = (
+                np.maximum(low / (least - middle), high / (greatest - middle)),
+                np.full(scale.shape, middle),
+            )
+        return np.asarray(np.maximum(scale, self.smallest_scale), np.float32), zero_point
+
+    def _spread(self, parameter: np.ndarray) -> np.ndarray:
+        return spread(np.asarray(parameter, np.float32), self.weight.shape, self.axis, self.block_size)
+
+    def _with_codes(
+        self, scale: np.ndarray, zero_point: np.ndarray, codes: np.ndarray | None = None
+    ) -> QuantizedWeight:
+        if codes is None:
+            codes = snapper(self.format)(self.weight / self._spread(scale), self._spread(zero_point))
+        storage = self.format.storage
+        return QuantizedWeight(
+            np.ascontiguousarray(codes).astype(storage),
+            np.asarray(scale),
+            np.asarray(zero_point).astype(storage),
+            self.axis or 0,
+            self.block_size,
+        )
