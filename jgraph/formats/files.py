@@ -2,7 +2,7 @@
 
 import os
 import secrets
-import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,11 +48,13 @@ def replacing(path: Path) -> Iterator[Path]:
     temporary = target.with_name(f".jgraph-{secrets.token_hex(8)}.tmp")
     with _writing(path):
         try:
+            temporary.touch(exist_ok=False)
+            # A library may put a private file of its own in the temporary one's place.
+            mode = (target if target.exists() else temporary).stat().st_mode
             yield temporary
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, temporary)
+            temporary.chmod(stat.S_IMODE(mode))
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)

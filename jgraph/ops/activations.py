@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jgraph.ir.range_rules import Bounded, Clamped, Measured
 from jgraph.numerics.arrays import Array, is_float, namespace
-from jgraph.ops.base import AlongAxis, Elementwise, check_float
+from jgraph.ops.base import AlongAxis, Elementwise, check_float, widen
 
 
 class Relu(Elementwise):
@@ -182,7 +182,11 @@ class LogSoftmax(AlongAxis):
 
     def __call__(self, x: Array) -> Array:
         check_float(x)
-        return jax.nn.log_softmax(x, self.axis)
+        shifted = widen(x) - jax.lax.stop_gradient(jnp.max(widen(x), self.axis, keepdims=True))
+        # The sum of exponentials less one, so that the logarithm of a near certainty is not rounded to zero.
+        top = shifted == 0
+        rest = jnp.where(top, shifted, jnp.exp(shifted)).sum(self.axis, keepdims=True)
+        return (shifted - jnp.log1p(rest + (top.sum(self.axis, rest.dtype, keepdims=True) - 1))).astype(x.dtype)
 
 
 class Hardmax(AlongAxis):

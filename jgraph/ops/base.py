@@ -64,6 +64,11 @@ def as_indices(x: Array) -> Array:
     return x.astype(jax.dtypes.canonicalize_dtype(np.int64))
 
 
+def widen(x: Array) -> Array:
+    """Half precision as float32, for sums that would overflow or lose their small terms."""
+    return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
+
+
 def along(vector: Array, axis: int, ndim: int) -> Array:
     """A vector reshaped to broadcast along one axis of a tensor."""
     return vector.reshape([vector.size if other == axis % ndim else 1 for other in range(ndim)])

@@ -193,6 +193,7 @@ def _weight_axis(bodies: Sequence[Graph], index: int, ndim: int) -> int | None:
     axes = [
         node.op.weight_axis(position, ndim)
         for body in bodies
+        if index < len(body.inputs)
         for node in body.consumers(body.inputs[index])
         for position, name in enumerate(node.inputs)
         if name == body.inputs[index]

@@ -175,14 +175,15 @@ class Pad(Op):
 
     def __call__(self, x: Array, pads: np.ndarray, constant_value: Array = None, axes: Array = None) -> Array:
         widths = self.widths(x.ndim, pads, axes)
-        if any(size + min(before, 0) + min(after, 0) < 0 for size, (before, after) in zip(x.shape, widths)):
+        if any(size + before + after < 0 for size, (before, after) in zip(x.shape, widths)):
             raise ValueError("it cuts off more than there is")
-        x = x[tuple(slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in zip(x.shape, widths))]
-        widths = [(max(before, 0), max(after, 0)) for before, after in widths]
+        added = [(max(before, 0), max(after, 0)) for before, after in widths]
+        kept = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)
         xp = namespace(x, constant_value)
         if self.mode == "constant":
-            return xp.pad(x, widths, constant_values=0 if constant_value is None else constant_value.reshape(()))
-        for axis, width in enumerate(widths):
+            return xp.pad(x, added, constant_values=0 if constant_value is None else constant_value.reshape(()))[kept]
+        x = x[kept]
+        for axis, width in enumerate(added):
             if any(width):
                 check_length(x.shape[axis] + sum(width))
                 x = xp.take(x, np.pad(np.arange(x.shape[axis]), width, self.mode), axis)

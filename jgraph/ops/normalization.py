@@ -10,7 +10,7 @@ import numpy as np
 from jgraph.ir import Op
 from jgraph.ir.range_rules import Bounded, Measured
 from jgraph.numerics.arrays import Array, namespace
-from jgraph.ops.base import AlongAxis, along, check_float
+from jgraph.ops.base import AlongAxis, along, check_float, widen
 from jgraph.ops.windows import Spatial
 
 
@@ -99,8 +99,8 @@ class LRN(Spatial):
         check_float(x)
         window, padding = [1] * x.ndim, [(0, 0)] * x.ndim
         window[self.channel_axis], padding[self.channel_axis] = self.size, ((self.size - 1) // 2, self.size // 2)
-        squares = jax.lax.reduce_window(x * x, np.zeros((), x.dtype), jax.lax.add, window, (1,) * x.ndim, padding)
-        return x * (self.bias + self.alpha / self.size * squares) ** -self.beta
+        squares = jax.lax.reduce_window(widen(x) ** 2, 0.0, jax.lax.add, window, (1,) * x.ndim, padding)
+        return (x * (self.bias + self.alpha / self.size * squares) ** -self.beta).astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -112,13 +112,13 @@ class LpNormalization(AlongAxis):
 
     def __call__(self, x: Array) -> Array:
         check_float(x)
-        norm = jnp.linalg.norm(x, self.p, self.axis, keepdims=True)
-        return x / jnp.where(norm == 0, 1, norm)
+        norm = jnp.linalg.norm(widen(x), self.p, self.axis, keepdims=True)
+        return (x / jnp.where(norm == 0, 1, norm)).astype(x.dtype)
 
 
 def _standardize(x: Array, axes: tuple[int, ...], epsilon: float, centre: bool = True) -> Array:
     """Unit variance over these axes, computed in at least float32."""
     check_float(x)
-    wide = x.astype(jnp.promote_types(x.dtype, np.float32))
+    wide = widen(x)
     wide = wide - wide.mean(axes, keepdims=True) if centre else wide
     return (wide * jax.lax.rsqrt(jnp.square(wide).mean(axes, keepdims=True) + epsilon)).astype(x.dtype)

@@ -11,7 +11,7 @@ import numpy as np
 from jgraph.ir import Op
 from jgraph.ir.range_rules import Averaged, Measured, NotQuantized, SameAsInput
 from jgraph.numerics.arrays import Array, is_float, namespace
-from jgraph.ops.base import AlongAxis, as_indices
+from jgraph.ops.base import AlongAxis, as_indices, widen
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class ReduceL2(Reduce):
     ranges = Measured(0, 15)
 
     def __call__(self, x: Array) -> Array:
-        return namespace(x).sqrt(super().__call__(x * x)).astype(x.dtype)
+        return namespace(x).sqrt(super().__call__(widen(x) ** 2)).astype(x.dtype)
 
 
 class ReduceLogSum(Reduce):
@@ -87,14 +87,14 @@ class ReduceLogSum(Reduce):
     ranges = Measured()
 
     def __call__(self, x: Array) -> Array:
-        return namespace(x).log(super().__call__(x)).astype(x.dtype)
+        return namespace(x).log(super().__call__(widen(x))).astype(x.dtype)
 
 
 class ReduceLogSumExp(Reduce):
     ranges = Measured()
 
     def __call__(self, x: Array) -> Array:
-        return jax.nn.logsumexp(x, self.axes, keepdims=self.keepdims).astype(x.dtype)
+        return jax.nn.logsumexp(widen(x), self.axes, keepdims=self.keepdims).astype(x.dtype)
 
 
 @dataclass(frozen=True)

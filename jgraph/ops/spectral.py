@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from jgraph.ir import Op
 from jgraph.ir.range_rules import NotQuantized
 from jgraph.numerics.arrays import Array
-from jgraph.ops.base import AlongAxis, check_float
+from jgraph.ops.base import AlongAxis, check_float, widen
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class DFT(AlongAxis):
     def __call__(self, x: Array, length: np.ndarray | None = None) -> Array:
         check_float(x)
         axis, count = normalize_axis_index(self.axis, x.ndim), None if length is None else length.item()
-        wide = x.astype(jnp.promote_types(x.dtype, np.float32))
+        wide = widen(x)
         signal = wide[..., 0] if x.shape[-1] == 1 else jax.lax.complex(*jnp.moveaxis(wide, -1, 0))
         name = "i" * self.inverse + "r" * self.onesided + "fft"
         y = getattr(jnp.fft, name)(signal, count, axis)

@@ -1,13 +1,15 @@
 """Collects the nodes and initializers of one ONNX graph or subgraph."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, GraphProto, helper
+from onnx import AttributeProto, GraphProto, TensorProto, helper
 
+from jgraph.errors import UnsupportedError
 from jgraph.formats.onnx.ordering import reads
 from jgraph.formats.onnx.tensors import fill, value_info
 from jgraph.ir import Graph, GraphBuilder, Node
@@ -87,12 +89,15 @@ class Emitter:
     def _value_info(self, name: str, tensor: str) -> onnx.ValueInfoProto:
         if tensor not in self.graph.descriptors:
             return helper.make_empty_tensor_value_info(name)
-        return value_info(name, self.graph.descriptors[tensor], with_shape=False)
+        # Shapes may differ from the example's, but ONNX Runtime must be told that a loop's counter is a scalar.
+        descriptor = self.graph.descriptors[tensor]
+        return value_info(name, descriptor, with_shape=tensor in self.graph.inputs and not descriptor.ndim)
 
     def _emit(
         self, name: str, op_type: str, inputs: Sequence[Operand], outputs: list[str], attributes: dict[str, Any]
     ) -> None:
         schema = onnx.defs.get_schema(op_type, self.opset)
+        inputs = [self._legal(name, op_type, index, value) for index, value in enumerate(inputs)]
         names = [self._operand(value, f"{name}/input{index}") for index, value in enumerate(inputs)]
         while len(names) > schema.min_input and not names[-1]:
             names.pop()
@@ -105,9 +110,32 @@ class Emitter:
                 value = {AttributeProto.FLOAT: float, AttributeProto.INT: int}.get(kind, lambda same: same)(value)
                 proto.attribute.append(helper.make_attribute(key, value, attr_type=kind))
 
+    def _legal(self, name: str, op_type: str, index: int, value: Operand) -> Operand:
+        """An input in a type that ONNX allows there. Only indices and sizes are converted, to int64."""
+        if not isinstance(value, str) or value not in self.graph.descriptors:
+            return value
+        dtype, allowed = self.graph.descriptors[value].dtype, _allowed_types(op_type, self.opset, index)
+        code = helper.np_dtype_to_tensor_dtype(dtype)
+        if code in allowed:
+            return value
+        if dtype.kind not in "iu" or not allowed <= {TensorProto.INT32, TensorProto.INT64}:
+            raise UnsupportedError(f"cannot export node {name!r}: ONNX's {op_type} takes no {dtype.name}. Cast first.")
+        if value in self.graph.constants:
+            return self.graph.constants[value].astype(np.int64)
+        cast = self.namer.fresh(f"{name}/cast")
+        self._emit(cast, "Cast", [value], [cast], {"to": TensorProto.INT64})
+        return cast
+
     def _operand(self, value: Operand, name: str) -> str:
         if value is None or isinstance(value, str):
             return self.name(value or "")
         name = self.namer.fresh(name)
         fill(self.proto.initializer.add(), name, np.asarray(value), self.external)
         return name
+
+
+@functools.cache
+def _allowed_types(op_type: str, opset: int, index: int) -> frozenset[int]:
+    formals = onnx.defs.get_schema(op_type, opset).inputs
+    names = formals[min(index, len(formals) - 1)].types
+    return frozenset(code for name, code in TensorProto.DataType.items() if f"tensor({name.lower()})" in names)

@@ -15,6 +15,7 @@ from jgraph.formats import examples, limits
 from jgraph.formats.examples import Inputs
 from jgraph.formats.onnx.catalogue import Catalogue
 from jgraph.formats.onnx.ordering import needed_nodes, reads
+from jgraph.formats.onnx.runtime_forms import from_runtime, plain_nodes
 from jgraph.formats.onnx.scope import Model, Scope, opset_versions
 from jgraph.formats.onnx.tensors import declared_dims, to_dtype
 from jgraph.ir import Descriptor, Graph, GraphBuilder
@@ -55,7 +56,7 @@ def from_model(
         raise UnsupportedError("the model has sparse initializers. Export it with dense weights.")
     limits.check_node_count(len(proto.graph.node))
     names = _output_names(proto.graph, outputs)
-    nodes = needed_nodes(proto.graph.node, names)
+    nodes = needed_nodes(plain_nodes(proto), names)
     catalogue = Catalogue(proto.functions)
     catalogue.check(nodes)
     model = Model(path, catalogue.find)
@@ -72,7 +73,7 @@ def from_model(
         if not all(map(builder.is_resizable, names)) and (fixed := examples.with_fixed_batch(graph)):
             graph = _build(proto, model, nodes, fixed, names).build(names)
         limits.check_weights(graph)
-        return _with_metadata(graph, proto)
+        return from_runtime(_with_metadata(graph, proto), proto)
     if len(errors) == 1:
         raise errors[0]
     first = {name: descriptor.shape for name, descriptor in next(examples.guesses(inputs, shapes or {})).items()}
@@ -116,7 +117,7 @@ def _build(proto: ModelProto, model: Model, nodes: list[NodeProto], inputs: Inpu
     for name, descriptor in inputs.items():
         limits.check_tensor(name, descriptor)
     scope = Scope(
-        model,
+        replace(model),  # Each attempt may fold as much as the first.
         builder,
         opset_versions(proto.opset_import),
         initializers={tensor.name: tensor for tensor in proto.graph.initializer},

@@ -30,12 +30,15 @@ _IGNORED = frozenset({"consumed_inputs", "kernel_shape", "momentum", "sorted", "
 
 @dataclass
 class Model:
-    """What all scopes of a model share, also from one attempt at its example shapes to the next."""
+    """What all scopes of a model share. `arrays` holds the initializers that are already decoded."""
 
     path: Path | None
     find_reader: Callable[[NodeProto], Reader]
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    foldable_bytes: int = limits.FOLDING_ALLOWANCE_BYTES
+
+    def __post_init__(self) -> None:
+        decoded = sum(value.nbytes for value in self.arrays.values())
+        self.foldable_bytes = limits.FOLDING_ALLOWANCE_BYTES + limits.FOLDING_GROWTH * decoded
 
     def array(self, tensor: TensorProto) -> np.ndarray:
         value = to_array(tensor, self.path)

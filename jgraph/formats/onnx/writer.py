@@ -12,7 +12,7 @@ from jgraph.errors import UnsupportedError
 from jgraph.formats.files import check_writable, replacing
 from jgraph.formats.onnx.emitter import Emitter
 from jgraph.formats.onnx.reader import REPORT_KEY
-from jgraph.formats.onnx.runtime_forms import for_runtime
+from jgraph.formats.onnx.runtime_forms import define_folded, for_runtime
 from jgraph.formats.onnx.tensors import value_info
 from jgraph.formats.onnx.writers import can_write, write_node
 from jgraph.ir import Graph
@@ -65,6 +65,7 @@ def _to_model(graph: Graph, external: tuple[BinaryIO, str] | None) -> ModelProto
     model.graph.input.extend(value_info(name, graph.descriptors[name]) for name in graph.inputs)
     model.graph.output.extend(value_info(name, graph.descriptors[name]) for name in dict.fromkeys(graph.outputs))
     Emitter(graph, model.graph, opset, write_node, external).emit_graph()
+    define_folded(model, graph)
     report = {REPORT_KEY: json.dumps(graph.report.to_dict())} if graph.report else {}
     helper.set_model_props(model, dict(sorted({**graph.metadata, **report}.items())))
     return model

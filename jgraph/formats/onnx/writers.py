@@ -125,6 +125,25 @@ def _space_to_depth(e: Emitter, node: Node, op: ops.SpaceToDepth) -> None:
     e.finish(node, "Gather", e.add(node, "SpaceToDepth", *node.inputs, blocksize=op.blocksize), order, axis=1)
 
 
+@_writes(ops.Mod)
+def _mod(e: Emitter, node: Node, op: ops.Mod) -> None:
+    descriptor, (a, b) = e.graph.descriptors.get(node.output), node.inputs
+    if op.fmod or descriptor is None or not is_float(descriptor.dtype):
+        _write_regular(e, node, op)
+        return
+    # For floats there is only the remainder with the dividend's sign. Where that is the wrong one, add the divisor.
+    remainder = e.add(node, "Mod", a, b, fmod=1)
+    signs = e.add(node, "Mul", e.add(node, "Sign", remainder), e.add(node, "Sign", b))
+    e.finish(node, "Where", e.add(node, "Less", signs, e.like(node, 0, a)), e.add(node, "Add", remainder, b), remainder)
+
+
+@_writes(ops.Pad)
+def _pad(e: Emitter, node: Node, op: ops.Pad) -> None:
+    # ONNX allows axes of int32, but its own shape inference does not.
+    axes = e.graph.constants.get(node.input(3))
+    e.finish(node, "Pad", *map(node.input, range(3)), node.input(3) if axes is None else _integers(axes), mode=op.mode)
+
+
 @_writes(ops.Silu)
 def _silu(e: Emitter, node: Node, op: ops.Silu) -> None:
     e.finish(node, "Mul", *node.inputs, e.add(node, "Sigmoid", *node.inputs))

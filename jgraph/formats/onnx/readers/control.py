@@ -56,7 +56,9 @@ def _read_body(n: Source, graph: GraphProto, inputs: Sequence[Descriptor | None]
 
 def _inline(n: Source, branch: GraphProto) -> None:
     scope = _inner_scope(n, branch, builder=n.builder, prefix=f"{n.name}/")
-    for index, tensor in enumerate(scope.read(branch.node, [value.name for value in branch.output])):
+    outputs = [value.name for value in branch.output]
+    scope.renamed = {inner: n.scope.new_name(outer) for inner, outer in zip(outputs, n.outputs, strict=True)}
+    for index, tensor in enumerate(scope.read(branch.node, outputs)):
         n.give(tensor, index)
 
 

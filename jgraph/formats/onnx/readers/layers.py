@@ -1,6 +1,5 @@
 """Readers of the layers that ONNX spells otherwise than jgraph."""
 
-import numpy as np
 
 from jgraph import ops
 from jgraph.formats.onnx.readers.table import integers, like_input, read_as_function, reads
@@ -10,23 +9,23 @@ from jgraph.ir.builder import Operand
 
 @reads("Gemm")
 def _gemm(n: Source) -> None:
-    n.chain(*gemm_steps(n, n.inputs[0], n.inputs[1], n.input(2)))
-
-
-def gemm_steps(n: Source, a: str, b: str, bias: str) -> tuple[str, list[Step]]:
     """`alpha * a @ b + beta * bias`. A factor goes into the constant that it scales, where there is one."""
-    alpha, beta, builder = n.take("alpha", 1.0), n.take("beta", 1.0), n.builder
+    if n.opset >= 29 and n.descriptor(0).ndim != 2:
+        read_as_function(n)
+        return
+    a, b, alpha, beta = n.inputs[0], n.inputs[1], n.take("alpha", 1.0), n.take("beta", 1.0)
 
     def scaled(tensor: str, factor: float) -> str:
-        return tensor if factor == 1 else n.add(ops.Mul(), tensor, np.array(factor, builder.descriptors[tensor].dtype))
+        return tensor if factor == 1 else n.add(ops.Mul(), tensor, like_input(n, factor))
 
     if n.take("transA"):
         a = n.add(ops.Transpose((1, 0)), a)
-    bias = scaled(bias, beta) if bias and beta else ""
-    if alpha == 1 or b in builder.constants:
-        return a, [(n.op(ops.Gemm), scaled(b, alpha), bias)]
-    steps: list[Step] = [(n.op(ops.Gemm), b), (ops.Mul(), np.array(alpha, builder.descriptors[a].dtype))]
-    return a, [*steps, (ops.Add(), bias)] if bias else steps
+    bias = scaled(n.inputs[2], beta) if n.input(2) and beta else ""
+    if alpha == 1 or b in n.builder.constants:
+        n.finish(n.op(ops.Gemm), a, scaled(b, alpha), bias)
+    else:
+        steps: list[Step] = [(n.op(ops.Gemm), b), (ops.Mul(), like_input(n, alpha))]
+        n.chain(a, [*steps, (ops.Add(), bias)] if bias else steps)
 
 
 @reads("Clip")

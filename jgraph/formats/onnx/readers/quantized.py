@@ -98,6 +98,20 @@ def _matmul_to_float(n: Source) -> None:
     _dense(n, a, dequantized(n, n.inputs[1], n.inputs[3], n.input(5), axis=-1), n.input(6))
 
 
+@reads(MS + "DynamicQuantizeLSTM")
+def _dynamic_lstm(n: Source) -> None:
+    """Keeps the weights' codes. The activations, which ONNX Runtime would quantize at each step, stay in float."""
+
+    def weight(index: int, scale_index: int) -> str:
+        codes, scale, zero_point = (n.known(i, "weights") for i in (index, scale_index, scale_index + 1))
+        # A block of a whole row gives each direction and gate unit its own parameters.
+        directions, length, units = codes.shape
+        spread = [np.broadcast_to(v.reshape(directions, -1, 1), (directions, units, 1)) for v in (scale, zero_point)]
+        return n.add(ops.Dequantize(2, length), codes.transpose(0, 2, 1), *spread)
+
+    n.finish(n.op(ops.LSTM), n.inputs[0], weight(1, 8), weight(2, 10), *n.inputs[3:8])
+
+
 @reads(MS + "MatMulNBits")
 def _matmul_n_bits(n: Source) -> None:
     rows, columns, bits, block_size = n.take("K"), n.take("N"), n.take("bits", 4), n.take("block_size")
