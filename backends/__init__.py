@@ -2,6 +2,7 @@
 
 from jgraph.backends.devices import jit, place, replicate
 from jgraph.backends.executable import Executable, compile
+from jgraph.backends.integer import has_integer_kernels
 from jgraph.backends.program import Program, lower
 from jgraph.backends.samples import keeps_samples_apart
 from jgraph.backends.streams import in_streams
@@ -10,6 +11,7 @@ __all__ = [
     "Executable",
     "Program",
     "compile",
+    "has_integer_kernels",
     "in_streams",
     "jit",
     "keeps_samples_apart",

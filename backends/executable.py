@@ -2,14 +2,23 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from jgraph.backends.batching import Batch, Signature, Split, plan_split, run_streamed, run_traced, signature
+from jgraph.backends.batching import (
+    Batch,
+    Signature,
+    Split,
+    plan_split,
+    run_chunks,
+    run_streamed,
+    run_traced,
+    signature,
+)
 from jgraph.backends.code import Code, split_parameters
 from jgraph.backends.devices import DeviceLike, batch_mesh, find_device, is_tracing, jit, place
 from jgraph.backends.inputs import check_inputs
@@ -18,6 +27,7 @@ from jgraph.backends.streams import core_count
 from jgraph.errors import DataError, GraphError
 from jgraph.ir import Descriptor, Graph
 from jgraph.numerics.arrays import Array
+from jgraph.passes.restore import with_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +63,7 @@ class Executable:
         """Takes an array, or a dict by input name. Gives an array for one output, and a dict by name for several."""
         return self.apply(self.params, inputs)
 
-    def apply(self, params: Mapping[str, Array], inputs: Any) -> Any:
+    def apply(self, params: Batch, inputs: Any) -> Any:
         """The call as a pure function of the parameters."""
         launch = self.launch
         batch = launch.code.pin(check_inputs(dict(launch.inputs), inputs))
@@ -62,7 +72,7 @@ class Executable:
                 f"params must have the keys of .params; {min(params.keys() ^ self.params.keys())!r} differs."
             )
         if is_tracing():
-            outputs = _jitted(launch, True)(params, batch)
+            outputs = _jitted(launch)[0](params, batch)
         elif self.program and all(params[name] is value for name, value in self.program.params.items()):
             frozen = self.program.frozen
             outputs = _run_now(replace(launch, code=frozen.key), frozen.params, batch)
@@ -103,7 +113,8 @@ def compile(
     if not isinstance(graph, Graph):
         raise GraphError(f"compile takes a Graph, not a {type(graph).__name__}. Make one with jg.load or jg.trace.")
     if outputs is not None:
-        graph = select(graph, [outputs] if isinstance(outputs, str) else outputs)
+        names = [outputs] if isinstance(outputs, str) else list(outputs)
+        graph = select(with_tensors(graph, names), names)
     found = find_device(device, mesh)
     program = lower(graph, device=device, mesh=mesh, integer=integer)
     if logger.isEnabledFor(logging.INFO):
@@ -116,23 +127,26 @@ def compile(
     return Executable(dict(program.params), launch, program)
 
 
-def _run_now(launch: Launch, params: Mapping[str, Array], batch: Batch) -> Batch:
-    if launch.mesh or launch.code.platform != "cpu":
-        return _jitted(launch, True)(params, place(batch, launch.device, launch.mesh))
-    run = functools.partial(_jitted(launch, False), params)
-    if split := _split(launch, signature(batch), core_count()):
-        return place(run_streamed(run, batch, split), launch.device)
-    return run(place(batch, launch.device) if launch.device else batch)
+def _run_now(launch: Launch, params: Batch, batch: Batch) -> Batch:
+    whole, chunks = _jitted(launch)
+    if launch.code.platform == "cpu" and not launch.mesh and (split := _split(launch, signature(batch), core_count())):
+        return place(run_streamed(functools.partial(chunks, params), batch, split), launch.device)
+    return whole(params, place(batch, launch.device, launch.mesh) if launch.device or launch.mesh else batch)
 
 
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)
-def _jitted(launch: Launch, splitting: bool) -> Any:
-    def run(params: dict[str, Array], batch: Batch) -> Batch:
-        if splitting and (split := _split(launch, signature(batch), 1)):
+def _jitted(launch: Launch) -> tuple[Any, Any]:
+    """Functions for a whole batch, and for one stream's chunks."""
+
+    def whole(params: Batch, batch: Batch) -> Batch:
+        if split := _split(launch, signature(batch), 1):
             return run_traced(launch.code.apply, params, batch, split, launch.mesh)
         return launch.code.apply(params, batch)
 
-    return jit(run, launch.device, mesh=launch.mesh)
+    def stream(params: Batch, others: Batch, chunks: Batch) -> Batch:
+        return run_chunks(launch.code.apply, params, others, chunks)
+
+    return jit(whole, launch.device, mesh=launch.mesh), jit(stream, launch.device, mesh=launch.mesh)
 
 
 @functools.lru_cache(maxsize=4 * CACHED_PROGRAMS)

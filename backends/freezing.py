@@ -12,14 +12,14 @@ from jgraph.backends.convolution import PatchConv
 from jgraph.backends.kernels import recast
 from jgraph.backends.narrow import NarrowProduct, fastest_code_type, pack
 from jgraph.backends.simulation import Snap
-from jgraph.backends.winograd import SPAN, TILE, WinogradConv, transform_weight
+from jgraph.backends.winograd import LEAST_TILES, SPAN, TILE, WinogradConv, transform_weight
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import SameAsInput
 from jgraph.numerics.arrays import Array
 from jgraph.passes.draft import Draft
 
 # Below these sizes, transforming or converting a layer's input costs more than its products save.
-LEAST_WINOGRAD_CHANNELS = 32
+LEAST_WINOGRAD_CHANNELS, LEAST_WINOGRAD_SAVING = 32, 2.5
 LEAST_NARROW_INPUTS, LEAST_NARROW_OUTPUTS = 64, 64
 
 Steps = Mapping[str, np.ndarray | None]
@@ -43,24 +43,35 @@ def freeze(code: Code, params: Mapping[str, Array], steps: Steps) -> tuple[Code,
     tapped = {name: values.pop(name) for name in code.graph.inputs if name in values}
     draft.constants.update(values)
     for node in code.graph.nodes:
-        weight = draft.constants.get(node.input(1))
-        prepared = weight is not None and weight.dtype == np.float32
-        if not (prepared and (_use_winograd(draft, node) or _use_codes(draft, node, code, steps))):
+        if not _prepare(draft, node, code, steps):
             draft.append(node)
     graph, values = split_parameters(draft.build(code.graph.outputs))
     return replace(code, graph=graph), values | tapped
+
+
+def _prepare(draft: Draft, node: Node, code: Code, steps: Steps) -> Node | None:
+    weight = draft.constants.get(node.input(1))
+    if weight is None or weight.dtype != np.float32:
+        return None
+    if _tiles(draft, node) < LEAST_TILES:
+        return _use_codes(draft, node, code, steps) or _use_winograd(draft, node)
+    return _use_winograd(draft, node) or _use_codes(draft, node, code, steps)
+
+
+def _tiles(draft: Draft, node: Node) -> int:
+    return math.prod(-(-size // TILE) for size in draft.descriptors[node.output].shape[1:3])
 
 
 def _use_winograd(draft: Draft, node: Node) -> Node | None:
     op, weight = node.op, draft.constants[node.inputs[1]]
     if type(op) is not ops.Conv or weight.shape[:-2] != (3, 3) or min(weight.shape[2:]) < LEAST_WINOGRAD_CHANNELS:
         return None
-    sizes = draft.descriptors[node.output].shape[1:3]
-    products = math.prod(-(-size // TILE) * SPAN for size in sizes)
-    if {op.group, *op.strides, *op.dilations} != {1} or 2.5 * products > 9 * math.prod(sizes):
+    # Tiles that reach far past the output's edge save too little.
+    saving = 9 * math.prod(draft.descriptors[node.output].shape[1:3]) / (SPAN**2 * _tiles(draft, node))
+    if {op.group, *op.strides, *op.dilations} != {1} or saving < LEAST_WINOGRAD_SAVING:
         return None
     name = draft.constant(transform_weight(weight), draft.fresh(f"{node.name}/winograd"))
-    return draft.swap(node, recast(op, WinogradConv, ops.Conv), node.inputs[0], name, *node.inputs[2:])
+    return draft.swap(node, recast(op, WinogradConv, ops.Conv), *node.inputs[:2], node.input(2), name)
 
 
 def _use_codes(draft: Draft, node: Node, code: Code, steps: Steps) -> Node | None:

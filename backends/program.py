@@ -1,7 +1,6 @@
 """Lowers a graph to a pure function of its parameters and inputs."""
 
 import functools
-import importlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +11,7 @@ from jax.sharding import Mesh
 from jgraph.backends.code import Code, Tap, split_parameters
 from jgraph.backends.devices import DeviceLike, find_device, replicate
 from jgraph.backends.freezing import freeze, weight_steps
+from jgraph.backends.integer import lower_integer
 from jgraph.backends.kernels import choose_kernels
 from jgraph.backends.simulation import straight_through
 from jgraph.ir import Graph, Node
@@ -68,7 +68,7 @@ def lower(
     keep, outputs, platform = tuple(keep), graph.outputs, find_device(device, mesh).platform
     graph = select(graph, (*outputs, *keep))
     if integer:
-        graph = importlib.import_module("jgraph.backends.integer").lower_integer(graph)
+        graph = lower_integer(graph)
     steps = weight_steps(graph)
     code, values = translate(graph, outputs, keep, platform, integer)
 

@@ -98,7 +98,7 @@ class _Proof:
         return True
 
     def _gathers_own_rows(self, data: str, indices: str) -> bool:
-        """Whether every sample picks the same of its own rows, as exported attention masks do with a range of samples."""
+        """Whether every sample picks the same of its own rows, as in exported attention masks."""
         patterns = []
         for size, examples in zip(self.sizes, (self.first, self.second)):
             picked, rows = self._values(indices, examples), examples[data].shape[0] // size

@@ -1,6 +1,7 @@
 """Winograd's F(4×4, 3×3) convolution (Lavin and Gray, 2016): a quarter of the products, with errors near 1e-5."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgraph.backends.convolution import ConvKernel
+from jgraph import ops
 from jgraph.numerics.arrays import Array
 
 TILE, SPAN = 4, 6
+# With fewer tiles, reading weights that are four times as large takes longer than the products that they save.
+LEAST_TILES = 8
 
 # Toom-Cook with the points 0, ±1, ±2 and infinity.
 INPUT_TRANSFORM = np.array(
@@ -38,18 +41,20 @@ def transform_weight(weight: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WinogradConv(ConvKernel):
-    """A 3×3 convolution with stride 1, whose weights have been through `transform_weight`."""
+class WinogradConv(ops.Conv):
+    """A 3×3 convolution with stride 1 and channels last, which also takes its weights through `transform_weight`."""
 
-    def accumulate(self, x: Array, weight: Array, fill: Array = 0) -> Array:
+    def __call__(self, x: Array, weight: Array, bias: Array = None, transformed: Array = None) -> Array:
         window = self.window(x.shape, (3, 3))
         tiles = [-(-size // TILE) for size in window.output]
+        if len(x) * math.prod(tiles) < LEAST_TILES:
+            return super().__call__(x, weight, bias)
         padding = [
             (before, count * TILE + 2 - size - before, 0)
             for (before, _), count, size in zip(window.padding, tiles, x.shape[1:3])
         ]
-        x = jax.lax.optimization_barrier(jax.lax.pad(x, x.dtype.type(fill), [(0, 0, 0), *padding, (0, 0, 0)]))
-        return _convolve(x, weight)[:, : window.output[0], : window.output[1]]
+        x = jax.lax.optimization_barrier(jax.lax.pad(x, x.dtype.type(0), [(0, 0, 0), *padding, (0, 0, 0)]))
+        return self.add_bias(_convolve(x, transformed)[:, : window.output[0], : window.output[1]], bias)
 
 
 @jax.jit

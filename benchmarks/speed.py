@@ -46,7 +46,8 @@ def main() -> None:
     options = parser.parse_args()
     rows = options.rows or DEFAULT_ROWS[options.device]
     print(", ".join(f"{name} {version(name)}" for name in ("jax", "onnxruntime", "flax")))
-    print(f"{'model':<24}{'batch':>5}  {'contender':<20}{'samples/s':>10}{'compile s':>11}{'peak GB':>9}")
+    if set(rows) & ROWS.keys():
+        print(f"{'model':<24}{'batch':>5}  {'contender':<20}{'samples/s':>10}{'compile s':>11}{'peak GB':>9}")
     rates: Rates = {}
     with tempfile.TemporaryDirectory() as temporary:
         for model in options.models:
@@ -118,10 +119,9 @@ def time_min_max(device: str) -> None:
     for call in work.values():
         call()
     times = alternate(work)
-    print(
-        f"min_max of float32{list(x.shape)}: {times['jgraph'] * 1e3:.1f} ms, {x.nbytes / times['jgraph'] / 1e9:.0f} GB/s; "
-        f"{times['NumPy'] / times['jgraph']:.2f} times NumPy's rate, {times['one read'] / times['jgraph']:.2f} times a sum's"
-    )
+    ours = times.pop("jgraph")
+    peers = ", ".join(f"{seconds / ours:.2f}× {name}" for name, seconds in times.items())
+    print(f"min_max of float32{list(x.shape)}: {ours * 1e3:.1f} ms, {x.nbytes / ours / 1e9:.0f} GB/s, {peers}")
 
 
 if __name__ == "__main__":
