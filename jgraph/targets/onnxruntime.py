@@ -7,13 +7,13 @@ from jgraph.targets.target import Kernel, Target
 ONNXRUNTIME = Target(
     name="onnxruntime",
     kernels={
-        "Conv": Kernel(weighted=True),
-        "Gemm": Kernel(weighted=True, float_output=True),
-        "MatMul": Kernel(weighted=True, float_output=True),
+        "Conv": Kernel(weighted=True, dynamic=True),
+        "Gemm": Kernel(weighted=True, float_output=True, dynamic=True),
+        "MatMul": Kernel(weighted=True, float_output=True, dynamic=True),
         "Add": Kernel(),
         "Mul": Kernel(),
         "Concat": Kernel(),
-        "AveragePool": Kernel(),
+        "AveragePool": Kernel(dilated=False),
         "GlobalAveragePool": Kernel(),
         "Sigmoid": Kernel(),
         "LeakyRelu": Kernel(),
@@ -23,6 +23,8 @@ ONNXRUNTIME = Target(
     # Without VNNI, x86 adds pairs of uint8 × int8 products in int16, which 2 × 255 × 64 just fits.
     signed_weight_bits=7,
     one_weight_zero_point=True,
+    movers=("Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
+    bias_tolerance=0.01,
 )
 
 ONNXRUNTIME_VNNI = replace(ONNXRUNTIME, name="onnxruntime-vnni", signed_weight_bits=8)

@@ -11,10 +11,14 @@ class Kernel:
     Attributes:
         weighted: Input 1 is a constant weight, and input 2 an int32 bias.
         float_output: It also runs when no Quantize follows.
+        dynamic: It also runs on an input that is quantized at run time, and then gives floats.
+        dilated: It takes a dilated window.
     """
 
     weighted: bool = False
     float_output: bool = False
+    dynamic: bool = False
+    dilated: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,8 @@ class Target:
         signed_weight_bits: How many bits of a signed weight its kernels sum without saturating. Depthwise
             convolutions are exempt.
         one_weight_zero_point: All channels of a weight must have the same zero point.
+        movers: The ops that a kernel may have between itself and its Dequantize or Quantize.
+        bias_tolerance: How far a bias's scale may be from the product of the other two, as a share of it.
     """
 
     name: str
@@ -34,3 +40,5 @@ class Target:
     code_types: tuple[str, ...]
     signed_weight_bits: int
     one_weight_zero_point: bool
+    movers: tuple[str, ...] = ()
+    bias_tolerance: float = 0.0

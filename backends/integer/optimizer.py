@@ -1,0 +1,164 @@
+"""What ONNX Runtime's optimizer does to another tool's QDQ file. jgraph exports its own so that none of it happens."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+
+from jgraph import numerics, ops
+from jgraph.ir import Graph, GraphBuilder, Node, Op
+from jgraph.ir.range_rules import NotQuantized
+from jgraph.numerics.arrays import Array
+from jgraph.passes.rewrite import rewrite
+from jgraph.passes.unsigned import is_lone_pair, to_unsigned
+from jgraph.targets import ONNXRUNTIME
+from jgraph.targets.fusion import (
+    NARROW_WEIGHT_TYPES,
+    Fusion,
+    code_bounds,
+    code_type,
+    dequantizer,
+    fusions,
+    is_per_tensor,
+    quantizer,
+    way_to,
+)
+from jgraph.targets.spelling import OPERATORS, QDQ, foreign_spelling
+
+# MatMulNBits splits weights that have no blocks into these.
+DEFAULT_BLOCK_SIZE = 32
+BLOCK_SIZES = (16, 32, 64, 128, 256)
+
+
+def as_optimized(graph: Graph) -> tuple[Graph, dict[str, Fusion]]:
+    """The graph whose values the runtime computes, and the fusions that it makes."""
+    spelling = foreign_spelling(graph)
+    if spelling != QDQ:
+        graph = graph if spelling == OPERATORS else to_unsigned(graph)
+        return graph, fusions(graph, ONNXRUNTIME)
+    for rule in (_merge_pairs, _make_gemm, _quantize_constants, _quantize_rows):
+        graph = rewrite(graph, functools.partial(rule, graph))
+    graph = to_unsigned(graph, functools.partial(is_lone_pair, graph))
+    return graph, {
+        name: fusion
+        for name, fusion in fusions(graph, ONNXRUNTIME).items()
+        if not (end := fusion.output)
+        or not any(code_bounds(graph, node, end) for node in way_to(graph, graph.node(name).output, end))
+    }
+
+
+def quantizes_activations(graph: Graph, node: Node) -> bool:
+    """Whether a layer becomes MatMulNBits, which rounds its input to int8 in blocks."""
+    weight = graph.producer(node.input(1))
+    if foreign_spelling(graph) != QDQ or node.op not in (ops.MatMul(), ops.Gemm()) or weight is None:
+        return False
+    if not isinstance(op := weight.op, ops.Dequantize) or not graph.constants.keys() >= {*weight.inputs}:
+        return False
+    source, reader = dequantizer(graph, node.inputs[0], ONNXRUNTIME), graph.sole_consumer(node.output)
+    if (source and code_type(graph, source) in ONNXRUNTIME.code_types) or (reader and reader.op.name == "Quantize"):
+        return False
+    size = op.block_size
+    fits = op.axis == 0 and size in BLOCK_SIZES if size else op.axis % 2 or is_per_tensor(graph, weight)
+    packs = code_type(graph, weight) in ONNXRUNTIME.code_types + NARROW_WEIGHT_TYPES
+    return bool(fits) and packs and graph.descriptors[weight.output].ndim == 2
+
+
+@dataclass(frozen=True)
+class RoundInBlocks(Op):
+    """Symmetric int8 fake-quant, with a scale for each block of the last axis."""
+
+    block_size: int
+    ranges = NotQuantized()
+
+    def __call__(self, x: Array) -> Array:
+        padded = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % self.block_size)])
+        blocks = padded.reshape(*x.shape[:-1], -1, self.block_size)
+        largest = jnp.abs(blocks).max(-1, keepdims=True)
+        values = jnp.rint(blocks * jnp.where(largest > 0, 127 / largest, 0)) * (largest / 127)
+        return values.reshape(padded.shape)[..., : x.shape[-1]]
+
+
+def _quantize_rows(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None:
+    if not quantizes_activations(graph, node):
+        return None
+    size = getattr(getattr(graph.producer(node.inputs[1]), "op", None), "block_size", 0)
+    op = RoundInBlocks(size or DEFAULT_BLOCK_SIZE)
+    return builder.append(replace(node, inputs=(builder.add(op, node.inputs[0]), *node.inputs[1:])))
+
+
+def _merge_pairs(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None:
+    """Two pairs of Quantize and Dequantize in a row become one, over the range that both cover."""
+    chain = [node]
+    for kind in (ops.Quantize, ops.Dequantize, ops.Quantize):
+        source = builder.producer(chain[-1].input(0))
+        if source is None or not isinstance(source.op, kind) or not isinstance(chain[0].op, ops.Dequantize):
+            return None
+        chain.append(source)
+    _, second, middle, first = chain
+    if any(len(graph.consumers(each.output)) > 1 or each.output in graph.outputs for each in (middle, first)):
+        return None
+    parameters = [[builder.constants.get(name) for name in each.inputs[1:]] for each in chain]
+    if any(value is None or value.size != 1 for pair in parameters for value in pair):
+        return None
+    grids = [(scale.item(), zero_point.item(), zero_point.dtype) for scale, zero_point in parameters]
+    dtype = grids[0][2]
+    if grids[0] != grids[1] or grids[2] != grids[3] or grids[1] == grids[2] or dtype != grids[2][2] or dtype.kind not in "iu":
+        return None
+    least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    lows, highs = zip(*(numerics.dequantize(np.array([least, greatest]), *pair) for pair in parameters[1:3]))
+    scale = (min(highs) - max(lows)) / np.float32(greatest - least)
+    shifted = np.float32(least) - max(lows) / scale
+    zero_point = np.trunc(shifted + np.copysign(0.5, shifted)).astype(dtype)
+    codes = builder.add(ops.Quantize(), first.inputs[0], scale, zero_point)
+    return builder.add_node(ops.Dequantize(), codes, scale, zero_point, name=node.name, outputs=node.outputs)
+
+
+def _make_gemm(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None:
+    """A MatMul and the Add of a bias become a Gemm, if the rows can be counted ahead. Its bias is then quantized."""
+    if not isinstance(node.op, ops.Add) or quantizer(graph, node.output, ONNXRUNTIME) is None:
+        return None
+    product, bias = sorted(node.inputs, key=graph.constants.__contains__)
+    layer, result = graph.producer(product), graph.descriptors[node.output]
+    if layer is None or layer.op != ops.MatMul() or graph.sole_consumer(product) is None or bias not in graph.constants:
+        return None
+    x, weight = layer.inputs
+    shape = graph.descriptors[weight].shape
+    if len(shape) != 2 or graph.constants[bias].shape != shape[1:] or (result.ndim != 2 and any(result.dynamic)):
+        return None
+    if result.ndim == 2:
+        return builder.append(Node(layer.name, ops.Gemm(), (x, weight, bias), node.outputs))
+    rows = builder.add(ops.Reshape(), x, np.array([-1, shape[0]]))
+    y = builder.add(ops.Gemm(), rows, weight, bias, name=layer.name, output=builder.fresh(layer.name))
+    return builder.add_node(ops.Reshape(), y, np.array(result.shape), name=node.name, outputs=node.outputs)
+
+
+def _quantize_constants(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None:
+    """A layer between a Dequantize and a Quantize gets int8 weights and an int32 bias, if it has float ones."""
+    if not isinstance(node.op, ops.Conv | ops.ConvTranspose | ops.Gemm):
+        return None
+    constants, (x, weight), bias = builder.constants, node.inputs[:2], node.input(2)
+    source = dequantizer(graph, x, ONNXRUNTIME)
+    if source is None or quantizer(graph, node.output, ONNXRUNTIME) is None or not is_per_tensor(graph, source):
+        return None
+    if source.inputs[1] not in constants or (bias and (bias not in constants or constants[bias].ndim != 1)):
+        return None
+    if weight in constants and constants[weight].dtype == np.float32:
+        weight = _int8_weight(builder, constants[weight])
+    decoder = builder.producer(weight)
+    if decoder is None or not isinstance(op := decoder.op, ops.Dequantize) or decoder.inputs[1] not in constants:
+        return None
+    scale = constants[source.inputs[1]].reshape(()) * constants[decoder.inputs[1]]
+    ndim = builder.descriptors[weight].ndim
+    per_output = not op.block_size and op.axis % ndim == node.op.weight_axis(1, ndim)
+    if bias and (scale.size == 1 or (per_output and scale.shape == constants[bias].shape)):
+        codes = numerics.quantize(constants[bias], scale, 0, "int32")
+        bias = builder.add(ops.Dequantize(0), codes, scale, np.zeros(scale.shape, np.int32))
+    return builder.append(replace(node, inputs=(x, weight, bias) if bias else (x, weight)))
+
+
+def _int8_weight(builder: GraphBuilder, weight: np.ndarray) -> str:
+    low, high = weight.min(initial=0), weight.max(initial=0)
+    scale = (high - low) / np.float32(255) if high > low else np.float32(1)
+    zero_point = np.rint(np.clip(np.float32(-128) - low / scale, -128, 127)).astype(np.int8)
+    return builder.add(ops.Dequantize(), numerics.quantize(weight, scale, zero_point), scale, zero_point)

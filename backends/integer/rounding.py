@@ -1,0 +1,78 @@
+"""Float32 steps that round as written on every device, and the ops between floats and codes that are made of them.
+
+XLA would fuse a product into the sum after it, divide by way of a reciprocal, and on a GPU divide only approximately.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgraph import numerics, ops
+from jgraph.ir.range_rules import NotQuantized
+from jgraph.numerics import Format
+from jgraph.numerics.arrays import Array, namespace
+from jgraph.numerics.parameters import spread
+from jgraph.ops.base import Elementwise
+
+
+def divide(x: Array, divisor: Array) -> Array:
+    """The correctly rounded float32 quotient.
+
+    It lies at least 2^-49 from the middle between two floats, so the errors of float64 cannot move it across.
+    """
+    if namespace(x, divisor) is np:
+        return np.float32(x) / np.float32(divisor)
+    x, divisor = jnp.asarray(x, np.float32), jnp.asarray(divisor, np.float32)
+    with jax.enable_x64(True):
+        return (x.astype(np.float64) * jnp.reciprocal(divisor.astype(np.float64))).astype(np.float32)
+
+
+def rounded(product: Array) -> Array:
+    """A product as a float32 of its own. No compiler fuses a sum with it across the minimum."""
+    return namespace(product).minimum(product, np.finfo(np.float32).max)
+
+
+def to_codes(steps: Array, zero_point: Array) -> Array:
+    """Steps from zero, rounded half to even, as saturated codes of the zero point's type."""
+    xp, format = namespace(steps, zero_point), Format.of(zero_point.dtype)
+    return xp.clip(xp.rint(steps) + zero_point.astype(np.float32), *format.bounds).astype(format.storage)
+
+
+@dataclass(frozen=True)
+class ExactQuantize(ops.Quantize):
+    def __call__(self, x: Array, scale: Array, zero_point: Array) -> Array:
+        scale, zero_point = (spread(value, x.shape, self.axis, self.block_size) for value in (scale, zero_point))
+        steps = divide(x, scale)
+        if zero_point.dtype.kind in "iu" and zero_point.dtype.itemsize <= 2:
+            return to_codes(steps, zero_point)
+        codes = numerics.quantize(steps, 1, zero_point, zero_point.dtype)
+        # A GPU would drop the cast to a small float together with its reverse.
+        return jax.lax.optimization_barrier(codes) if isinstance(codes, jax.Array) else codes
+
+
+@dataclass(frozen=True)
+class ExactDequantize(ops.Dequantize):
+    def __call__(self, codes: Array, scale: Array, zero_point: Array) -> Array:
+        return rounded(super().__call__(codes, scale, zero_point)).astype(scale.dtype)
+
+
+@dataclass(frozen=True)
+class ExactDynamicQuantize(ops.DynamicQuantize):
+    def __call__(self, x: Array) -> tuple[Array, Array, Array]:
+        low, high = numerics.min_max(x, x.ndim)
+        low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
+        scale = jnp.where(high == low, np.float32(1), divide(high - low, np.float32(255)))
+        zero_point = to_codes(divide(-low, scale), np.uint8(0))
+        return to_codes(divide(x, scale), zero_point), scale, zero_point
+
+
+class Rescale(Elementwise):
+    """Integer sums plus an offset, times a factor: as codes if there is a zero point, and otherwise as floats."""
+
+    ranges = NotQuantized()
+
+    def __call__(self, sums: Array, offset: Array, factor: Array, zero_point: Array = None) -> Array:
+        steps = (sums + offset).astype(np.float32) * factor
+        return rounded(steps) if zero_point is None else to_codes(steps, zero_point)

@@ -1,0 +1,140 @@
+"""Kernels as tables of their results for every code, computed on the host in the runtime's float32 steps."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jgraph import numerics, ops
+from jgraph.ir import Op
+from jgraph.ir.evaluator import fold
+from jgraph.ir.range_rules import NotQuantized
+from jgraph.numerics.arrays import Array
+from jgraph.ops.base import Elementwise
+from jgraph.passes.layout_rules import Inputs, Order, Reordered, reorder
+
+# The rational approximation of the logistic function in Eigen and ONNX Runtime, in x² with the highest power first.
+_LOGISTIC_REACH = 18
+_NUMERATOR = (4.37031012579801e-11, 1.15627324459942e-7, 6.08574864600143e-5, 8.51377133304701e-3, 0.248287947061529)
+_DENOMINATOR = (
+    *(6.10247389755681e-13, 5.76102136993427e-9, 6.29106785017040e-6),
+    *(1.70198817374094e-3, 0.116817656904453, 0.993151921023180),
+)
+
+
+class Grid(NamedTuple):
+    """One scale and zero point, as scalars."""
+
+    scale: np.ndarray
+    zero_point: np.ndarray
+
+    def quantize(self, x: np.ndarray) -> np.ndarray:
+        return numerics.quantize(np.nan_to_num(x, nan=-np.inf), *self)
+
+    def dequantize(self, codes: np.ndarray) -> np.ndarray:
+        return numerics.dequantize(codes, *self)
+
+    def saturate(self, codes: np.ndarray) -> np.ndarray:
+        """Codes from floats that hold the zero point already, which decides how ties are rounded."""
+        limits = np.iinfo(self.zero_point.dtype)
+        return np.clip(np.rint(codes), limits.min, limits.max).astype(self.zero_point.dtype)
+
+
+def all_codes(dtype: np.dtype) -> np.ndarray:
+    """An 8-bit type's codes, in the order of a table's entries."""
+    return np.arange(256, dtype=np.uint8).view(dtype)
+
+
+def add(a: np.ndarray, b: np.ndarray, grids: list[Grid], one_b: bool = False) -> np.ndarray:
+    """QLinearAdd. `one_b` is its loop for a row that meets a single value."""
+    (a_scale, a_zero), (b_scale, b_zero), (scale, zero) = ((s, z.astype(np.float32)) for s, z in grids)
+    a_ratio, b_ratio = a_scale / scale, b_scale / scale
+    fixed = zero - _fused(a_zero, a_ratio, b_ratio * b_zero)
+    return grids[2].saturate(_fused(a, a_ratio, _fused(b, b_ratio, fixed)))
+
+
+def multiply(a: np.ndarray, b: np.ndarray, grids: list[Grid]) -> np.ndarray:
+    """QLinearMul."""
+    (a_scale, a_zero), (b_scale, b_zero), (scale, zero) = ((s, z.astype(np.float32)) for s, z in grids)
+    return grids[2].saturate((a - a_zero) * (b - b_zero) * (a_scale * b_scale / scale) + zero)
+
+
+def in_float(op: Op, *inputs: np.ndarray) -> np.ndarray:
+    """An elementwise op as the runtime computes it, or else correctly rounded."""
+    x = inputs[0]
+    match op:
+        case ops.Sigmoid():
+            return _logistic(x)
+        case ops.Silu():
+            return x * _logistic(x)
+        case ops.HardSigmoid():
+            return np.clip(x * np.float32(op.alpha) + np.float32(op.beta), 0, 1)
+        case ops.HardSwish():
+            return x * in_float(ops.HardSigmoid(1 / 6), x)
+        case ops.LeakyRelu():
+            return np.where(x < 0, x * np.float32(op.alpha), x)
+    return fold(op, [value.astype(np.float64) for value in inputs])[0].astype(np.float32)
+
+
+def _fused(a: Array, b: Array, c: Array) -> np.ndarray:
+    """`a * b + c`, without rounding the product."""
+    return (np.float64(a) * np.float64(b) + np.float64(c)).astype(np.float32)
+
+
+def _logistic(x: np.ndarray) -> np.ndarray:
+    x = np.clip(x, -_LOGISTIC_REACH, _LOGISTIC_REACH)
+
+    def polynomial(coefficients: tuple[float, ...]) -> np.ndarray:
+        total = np.zeros_like(x)
+        for coefficient in coefficients:
+            total = _fused(total, x * x, np.float32(coefficient))
+        return total
+
+    return np.clip(polynomial(_NUMERATOR) * x / polynomial(_DENOMINATOR) + np.float32(0.5), 0, 1)
+
+
+def look_up(table: Array, index: Array) -> Array:
+    """A table's entries at int32 positions that are certainly inside it."""
+    return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _position(codes: Array) -> Array:
+    return codes.astype(np.uint8).astype(np.int32)
+
+
+@dataclass(frozen=True)
+class Lookup(Elementwise):
+    """A function of one tensor of codes."""
+
+    ranges = NotQuantized()
+
+    def __call__(self, codes: Array, table: Array) -> Array:
+        return look_up(table, _position(codes))
+
+
+@dataclass(frozen=True)
+class PairLookup(Elementwise):
+    """A function of two tensors of codes. With `swapped`, that table serves where a single `a` meets each row of `b`."""
+
+    ranges = NotQuantized()
+
+    def __call__(self, a: Array, b: Array, table: Array, swapped: Array = None) -> Array:
+        if swapped is not None and _is_single_in_rows(a.shape, b.shape):
+            table = swapped
+        return look_up(table, 256 * _position(a) + _position(b))
+
+
+def _is_single_in_rows(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Whether a tensor is the one that is broadcast along the last axis that is longer than 1."""
+    rank = max(len(shape), len(other))
+    sizes = zip(*((1,) * (rank - len(each)) + each for each in (shape, other)))
+    longer = [own for own, others in sizes if max(own, others) > 1]
+    return not longer or longer[-1] == 1
+
+
+@reorder.register
+def _codes_only(op: Lookup | PairLookup, order: Order, inputs: Inputs) -> Reordered | None:
+    """Tables keep their one axis in every layout."""
+    reordered = reorder(ops.Identity(), order, inputs[: 1 if isinstance(op, Lookup) else 2])
+    return reordered and replace(reordered, op=op)

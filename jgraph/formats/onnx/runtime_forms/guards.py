@@ -1,0 +1,105 @@
+"""Finds where ONNX Runtime's optimizer would change a value, fail, or give up an integer kernel."""
+
+from collections.abc import Iterator, Mapping
+
+from jgraph import ops
+from jgraph.ir import Graph, Node
+from jgraph.ir.range_rules import Clamped, SameAsInput
+from jgraph.targets import ONNXRUNTIME
+from jgraph.targets.fusion import (
+    NARROW_WEIGHT_TYPES,
+    Fusion,
+    code_type,
+    dequantizer,
+    quantizer,
+    same_parameters,
+)
+
+_LAYERS = (ops.Conv, ops.ConvTranspose, ops.Gemm, ops.MatMul)
+
+
+class Copy(ops.Identity):
+    """An identity that the optimizer neither removes nor looks through: a sum of one tensor."""
+
+    @property
+    def name(self) -> str:
+        return "Sum"
+
+
+def guarded_inputs(graph: Graph, plan: Mapping[str, Fusion]) -> set[tuple[str, str]]:
+    """The tensors that a node must read through a `Copy`, each after that node's name."""
+    guarded: set[tuple[str, str]] = set()
+    for node in graph.nodes:
+        if node.name in plan:
+            guarded.update((reader.name, node.output) for reader in _unfusing_readers(graph, node, plan[node.name]))
+        elif _is_misread(graph, node) if isinstance(node.op, ops.Quantize) else _is_fused_wrongly(graph, node):
+            activations = [name for name in node.inputs if _activation_source(graph, name)]
+            guarded.add((node.name, node.inputs[0] if isinstance(node.op, ops.Quantize) else activations[0]))
+    return guarded
+
+
+def keeps_dequantize(graph: Graph, node: Node) -> bool:
+    """Whether a float layer's weights stay behind a standard DequantizeLinear, for runtimes with 16-bit or fp8 kernels."""
+    source = _activation_source(graph, node.input(0))
+    return bool(source and code_type(graph, source) not in ONNXRUNTIME.code_types) and not _is_fused_wrongly(graph, node)
+
+
+def _activation_source(graph: Graph, tensor: str) -> Node | None:
+    source = _origin(graph, tensor)
+    return source if source and isinstance(source.op, ops.Dequantize) and source.inputs[0] not in graph.constants else None
+
+
+def _origin(graph: Graph, tensor: str) -> Node | None:
+    """The node that computes a tensor's values, before any that the optimizer may remove, merge or look through."""
+    source = graph.producer(tensor)
+    while source and (isinstance(source.op.ranges, SameAsInput) or isinstance(source.op, ops.Pad | ops.Cast)):
+        source = graph.producer(source.inputs[0])
+    return source
+
+
+def _is_misread(graph: Graph, node: Node) -> bool:
+    """A Quantize would be merged with an unlike pair before it. One to fp8 would lose its Relu."""
+    source = _origin(graph, node.inputs[0])
+    if source is None:
+        return False
+    if isinstance(source.op, ops.Dequantize):
+        return not same_parameters(graph, source, node)
+    return isinstance(source.op.ranges, Clamped) and code_type(graph, node).startswith("float")
+
+
+def _is_fused_wrongly(graph: Graph, node: Node) -> bool:
+    """Whether the optimizer would take a node that must stay in float for a quantized one."""
+    if not isinstance(node.op, _LAYERS):
+        sources = [dequantizer(graph, name, ONNXRUNTIME) for name in node.inputs]
+        looks_fusable = all(source and code_type(graph, source) in ONNXRUNTIME.code_types for source in sources)
+        computed = any(_activation_source(graph, name) for name in node.inputs)
+        return node.op.name in ONNXRUNTIME.kernels and looks_fusable and computed and _is_quantized(graph, node)
+    source = _activation_source(graph, node.inputs[0])
+    if source is None:
+        return False
+    weight, *bias = (dequantizer(graph, name, ONNXRUNTIME) for name in node.inputs[1:])
+    if weight is None and node.inputs[1] not in graph.constants:
+        return False
+    if code_type(graph, source) in ONNXRUNTIME.code_types or weight is None or None in bias:
+        return True
+    # MatMulNBits takes these, whatever their input is.
+    packs = code_type(graph, weight) in ONNXRUNTIME.code_types + NARROW_WEIGHT_TYPES
+    return packs and node.op in (ops.MatMul(), ops.Gemm())
+
+
+def _is_quantized(graph: Graph, node: Node) -> bool:
+    return quantizer(graph, node.output, ONNXRUNTIME) is not None
+
+
+def _unfusing_readers(graph: Graph, node: Node, fusion: Fusion) -> Iterator[Node]:
+    """A kernel that gives floats is lost if a Quantize follows, or if an Add turns its MatMul into a Gemm."""
+    if fusion.output is not None:
+        return
+    # More axes become a Gemm only if their sizes are fixed. Where all seem to vary, nothing is known of them.
+    varying = graph.descriptors[node.output].dynamic
+    becomes_gemm = isinstance(node.op, ops.MatMul) and (len(varying) == 2 or not any(varying) or all(varying))
+    for reader in graph.consumers(node.output):
+        leads_on = reader.op.name in ONNXRUNTIME.movers or isinstance(reader.op.ranges, Clamped)
+        quantizes = isinstance(reader.op, ops.Quantize) or (leads_on and _is_quantized(graph, reader))
+        if quantizes or (becomes_gemm and isinstance(reader.op, ops.Add)):
+            yield reader
