@@ -43,7 +43,7 @@ class Examples:
         leaves = [
             inputs[self._names[index]] if index in self._names else leaf for index, leaf in enumerate(self._leaves)
         ]
-        values = self._treedef.unflatten(leaves)
+        values = jax.tree.unflatten(self._treedef, leaves)
         count = len(values) - len(self._keywords)
         return values[:count], dict(zip(self._keywords, values[count:]))
 

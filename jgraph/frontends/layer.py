@@ -225,4 +225,6 @@ def affine_parameters(scale: Any, zero_point: Any, dtype: Any, axis: int = 1) ->
 
 
 def _is_size(size: Any) -> bool:
-    return size is None or isinstance(size, str) or (isinstance(size, int | np.integer) and (size > 0 or size == -1))
+    return (
+        size is None or isinstance(size, str) or (isinstance(size, int | np.integer) and bool(size > 0 or size == -1))
+    )

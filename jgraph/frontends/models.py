@@ -52,6 +52,7 @@ class Model:
         else:
             self._enclose(_enclosed_weights(model))
         self._function, self._takes_params = model, params is not None
+        self._graphdef: Any
         self._graphdef, tree = nnx.split(params) if isinstance(params, nnx.Module) else (None, params)
         self._names = leaf_names(tree)
         self._leaves, self._treedef = jax.tree.flatten(tree)
@@ -59,8 +60,8 @@ class Model:
 
     def call(self, weights: Mapping[str, Any], args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
         """The model's outputs, and the weights as the call leaves them."""
-        params = self._treedef.unflatten(
-            [weights[name] if name else leaf for name, leaf in zip(self._names, self._leaves)]
+        params = jax.tree.unflatten(
+            self._treedef, [weights[name] if name else leaf for name, leaf in zip(self._names, self._leaves)]
         )
         paths = {}
         if self._graphdef is not None:

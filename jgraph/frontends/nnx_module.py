@@ -29,8 +29,9 @@ class GraphModule(nnx.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the inputs in order, in pytrees as the traced model took them, or by name."""
-        if len(args) == 1 and isinstance(args[0], Mapping) and set(args[0]) <= set(self.inputs):
-            args, kwargs = (), {**args[0], **kwargs}
+        first = args[0] if len(args) == 1 else None
+        if isinstance(first, Mapping) and set(first) <= set(self.inputs):
+            args, kwargs = (), {**first, **kwargs}
         named = {name: value for name, value in kwargs.items() if name in self.inputs}
         unnamed = [name for name in self.inputs if name not in named]
         given = jax.tree.leaves([*args, *(value for name, value in kwargs.items() if name not in named)])
@@ -41,7 +42,9 @@ class GraphModule(nnx.Module):
         params = {name: weight.get_value() for name, weight in self.weights.items()}
         results = backends.Executable(params, self.launch)(named | dict(zip(unnamed, given)))
         names, structure = self.outputs
-        return structure.unflatten([results[name] if isinstance(results, dict) else results for name in names])
+        return jax.tree.unflatten(
+            structure, [results[name] if isinstance(results, dict) else results for name in names]
+        )
 
 
 def to_nnx(graph: Graph, *, integer: bool = False) -> GraphModule:

@@ -23,7 +23,8 @@ def name_nodes(graph: Graph, scopes: Mapping[str, str], weights: Collection[str]
     names.reserve([*graph.inputs, *graph.constants, *outputs.values()])
     # The paths of the weights behind each tensor that depends on no input.
     behind = {name: [name.split("/")] if name in weights else [] for name in graph.constants}
-    nodes, tensors = {}, {}
+    nodes: dict[str, str] = {}
+    tensors: dict[str, str] = {}
     for node in graph.nodes:
         paths = [path for name in node.inputs for path in behind.get(name, ())]
         scope, kind = scopes.get(node.name.partition("/")[0], ""), node.op.name.lower()

@@ -184,6 +184,7 @@ def test_recurrent_layers_that_match_no_op_still_export():
     [
         functools.partial(jax.nn.dot_product_attention, is_causal=True),
         lambda q, k, v: jax.nn.dot_product_attention(q, k[:, :, :2], v[:, :, :2]),
+        jax.nn.dot_product_attention,
         nnx.dot_product_attention,
         lambda q, k, v: jnp.einsum("bhqk,bkhd->bqhd", nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / 3), v),
         jax.vmap(jax.vmap(lambda q, k, v: nn.softmax(q @ k.T) @ v, 1, 1)),
@@ -194,7 +195,7 @@ def test_attention_is_two_products_and_a_softmax_for_any_length(attend):
         return attend(x, x + 1, -x)
 
     graph, x = jg.trace(function, normal(2, 5, 4, 8), dynamic={0: "batch", 1: "sequence"}), normal(3, 7, 4, 8)
-    assert (op_counts(graph)["MatMul"], op_counts(graph)["Softmax"]) == (2, 1)
+    assert (op_counts(graph)["MatMul"], op_counts(graph)["Softmax"], op_counts(graph)["ReduceMax"]) == (2, 1, 0)
     assert_close(run_ort(graph, x), jax.jit(function)(x))
 
 

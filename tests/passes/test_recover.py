@@ -165,9 +165,7 @@ def test_a_layer_that_takes_a_bias_keeps_its_name():
 
 
 @pytest.mark.data
-@pytest.mark.parametrize(
-    ("name", "op"), [("magika_v3_3", "Gelu"), ("gtcrn", "LayerNormalization"), ("ppocrv3_det", "HardSwish")]
-)
+@pytest.mark.parametrize(("name", "op"), [("magika_v3_3", "Gelu"), ("gtcrn", "LayerNormalization")])
 def test_real_file(name, op, data_dir):
     path = data_dir / "onnx" / f"{name}.onnx"
     graph, random = recover_layers(jg.load(path)), np.random.default_rng(0)

@@ -1,5 +1,6 @@
 """Recognises the body of a scan as an LSTM, a GRU or a plain recurrent cell, however its gates are grouped."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -66,7 +67,7 @@ def _candidates(e: Emitter, afters: dict[str, str]) -> Iterator[tuple[Any, list[
     for h in names if len(names) == 1 else ():
         for found in m.matches(afters[h], GRU_HIDDEN, {"h": h}):
             gates = [(found["z"], ""), (found["r"], ""), (found["n"], found["gated"])]
-            yield lambda *args: ops.GRU(*args, linear_before_reset=True), [h], gates
+            yield functools.partial(ops.GRU, linear_before_reset=True), [h], gates
         for found in m.matches(afters[h], (ops.Tanh, "sum"), {}):
             yield ops.RNN, [h], [(found["sum"], "")]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.frontends.jaxpr.emitter import Emitter, NoOpError, Value
+from jgraph.frontends.jaxpr.sizes import padded
 from jgraph.ir import Op
 
 DIRECT: dict[str, Op] = {
@@ -109,9 +110,14 @@ def _reduction(kind: Any) -> Any:
         axes = tuple(sorted(map(int, axes)))
         if not axes:
             return x
+        whole = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+        # Leading ones that are not stored stay so, which keeps this the tensor that other ops read.
+        absent = x.ndim - len(x.stored)
+        if absent <= axes[0] and padded(x.stored, x.ndim) == x.shape:
+            x, axes = Value.of(x.name, x.stored), tuple(axis - absent for axis in axes)
         shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
         terms = e.cast(x, np.int32) if e.is_boolean(x) else x
-        result = Value.of(e.emit(kind(axes, keepdims=False), e.full(terms)), shape)
+        result = Value(e.emit(kind(axes, keepdims=False), e.full(terms)), whole, shape)
         if kind is ops.ReduceSum:
             e.meanings["sum", result.name] = x, axes, shape
         return e.cast(result, e.dtype(x))

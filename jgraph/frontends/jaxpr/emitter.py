@@ -221,6 +221,9 @@ class Emitter:
         name, own = self.meanings.get(("reshaped", value.name), (value.name, value.stored))
         if len(own) <= len(shape) and padded(own, len(shape)) == stored:
             return Value(name, shape, own)
+        # Ones in front of a dynamic batch are left out too, so that it stays the first axis.
+        leading = long_axes(stored)[:1]
+        stored = stored[leading[0] :] if leading and is_symbolic_dim(stored[leading[0]]) else stored
         return Value(self._reshape_tensor(value.name, value.stored, stored), shape, stored)
 
     def _reshape_tensor(self, name: str, before: Shape, after: Shape) -> str:

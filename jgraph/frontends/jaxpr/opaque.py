@@ -85,9 +85,8 @@ def _resolved(param: Any, values: Mapping[str, int]) -> Any:
     if not _is_symbolic(param):
         return param
     if isinstance(param, Jaxpr | ClosedJaxpr):
-        specs = [
-            jax.ShapeDtypeStruct(_resolved(var.aval.shape, values), var.aval.dtype) for var in opened(param)[0].invars
-        ]
+        jaxpr: Any = opened(param)[0]
+        specs = [jax.ShapeDtypeStruct(_resolved(var.aval.shape, values), var.aval.dtype) for var in jaxpr.invars]
         traced = jax.make_jaxpr(lambda *operands: _run(param, operands, values))(*specs)
         return traced if isinstance(param, ClosedJaxpr) else traced.jaxpr
     if isinstance(param, tuple | list):

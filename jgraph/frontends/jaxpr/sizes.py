@@ -51,11 +51,16 @@ def concrete(size: Size, symbols: Mapping[str, int]) -> int:
     )
 
 
+def is_one(size: Size) -> bool:
+    """`size == 1`, without JAX's slow attempt to prove that of a symbol."""
+    return not is_symbolic_dim(size) and size == 1
+
+
 def broadcast(*shapes: Shape) -> Shape:
     """The shape that these shapes, which are known to fit, broadcast to."""
     ndim = max(map(len, shapes))
     columns = zip(*(padded(shape, ndim) for shape in shapes))
-    return tuple(next((size for size in column if size != 1), 1) for column in columns)
+    return tuple(next((size for size in column if not is_one(size)), 1) for column in columns)
 
 
 def padded(shape: Shape, ndim: int) -> Shape:
@@ -64,8 +69,8 @@ def padded(shape: Shape, ndim: int) -> Shape:
 
 def long_axes(shape: Shape) -> list[int]:
     """The axes whose size is not 1."""
-    return [axis for axis, size in enumerate(shape) if size != 1]
+    return [axis for axis, size in enumerate(shape) if not is_one(size)]
 
 
 def long_sizes(shape: Shape) -> list[Size]:
-    return [size for size in shape if size != 1]
+    return [size for size in shape if not is_one(size)]

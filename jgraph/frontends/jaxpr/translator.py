@@ -11,6 +11,7 @@ from jax.extend.core import DropVar, Literal
 
 from jgraph.frontends.jaxpr import control, elementwise, indexing, linear, movement, opaque
 from jgraph.frontends.jaxpr.emitter import Emitter, NoOpError, Value
+from jgraph.frontends.jaxpr.sizes import is_one
 
 PRIMITIVES = {**elementwise.PRIMITIVES, **movement.PRIMITIVES, **indexing.PRIMITIVES, **linear.PRIMITIVES}
 
@@ -76,7 +77,7 @@ class Translator:
 def _shaped(value: Value, shape: tuple[Any, ...]) -> Value:
     """The value under JAX's own spelling of its sizes, to which later equations refer."""
     pairs = zip(value.stored, shape[len(shape) - len(value.stored) :])
-    return replace(value, shape=tuple(shape), stored=tuple(1 if own == 1 else size for own, size in pairs))
+    return replace(value, shape=tuple(shape), stored=tuple(1 if is_one(own) else size for own, size in pairs))
 
 
 def _is_key(dtype: Any) -> bool:

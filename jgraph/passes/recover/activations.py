@@ -1,9 +1,11 @@
 """Activations that choose between values: ReLU and its kin."""
 
 import math
+from dataclasses import replace
 
 from jgraph import ops
 from jgraph.ir import Node
+from jgraph.passes.recover.gates import hard_sigmoid
 from jgraph.passes.recover.matcher import Matcher, Pattern
 
 # Tests of x against zero, and whether each holds for a positive x.
@@ -31,7 +33,8 @@ def clip(m: Matcher, node: Node) -> bool:
         if both[0] <= both[1]:
             x, (low, high) = m.inputs(inner)[0], both
     bounds = [None if unbounded else value for value, unbounded in ((low, low == -math.inf), (high, high == math.inf))]
-    return m.replace(node, ops.Relu() if bounds == [0, None] else ops.Clip(*bounds), x)
+    op = ops.Relu() if bounds == [0, None] else ops.Clip(*bounds)
+    return hard_sigmoid(m, replace(node, op=op, inputs=(x,))) or m.replace(node, op, x)
 
 
 def leaky_maximum(m: Matcher, node: Node) -> bool:

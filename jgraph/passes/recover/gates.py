@@ -107,6 +107,6 @@ def _logistic_argument(m: Matcher, tensor: str) -> str | None:
 
 RULES = (
     ((ops.Mul, ops.Div), gated),
-    ((ops.Mul, ops.Div, ops.Add, ops.Clip), hard_sigmoid),
+    ((ops.Mul, ops.Div, ops.Add), hard_sigmoid),
     ((ops.Div, ops.Reciprocal), sigmoid),
 )

@@ -49,20 +49,20 @@ def bias(m: Matcher, node: Node) -> bool:
 
 
 def bias_after_reshape(m: Matcher, node: Node) -> bool:
-    """A dense layer whose features are split into heads takes its bias before the split."""
+    """A layer whose output is reshaped, as into heads or by `vmap`, takes its bias before that."""
     for y, constant in (node.inputs, node.inputs[::-1]):
         split = m.private_producer(y, ops.Reshape)
-        layer = split and m.private_producer(split.inputs[0], (ops.MatMul, ops.Gemm))
+        layer = split and m.private_producer(split.inputs[0], (ops.MatMul, ops.Gemm, ops.Conv))
         if not (layer and len(layer.inputs) == 2 and m.is_constant(layer.inputs[1]) and m.shape(layer.output)):
             continue
-        *rows, features = m.shape(layer.output)
-        shape = m.shape(y)
-        if math.prod(shape[len(rows) :]) == features and m.spans(constant, shape, range(len(rows), len(shape))):
+        shape, features = m.shape(y), m.shape(layer.output)[-1]
+        tails = [range(start, len(shape)) for start in range(len(shape)) if math.prod(shape[start:]) == features]
+        if getattr(layer.op, "channel_axis", -1) == -1 and tails and m.spans(constant, shape, tails[0]):
             vector = m.reshaped(node, constant, (features,))
-            if isinstance(layer.op, ops.Gemm):
-                biased = m.step(node, layer.op, *layer.inputs, vector, name=layer.name)
-            else:
+            if isinstance(layer.op, ops.MatMul):
                 biased = m.step(node, ops.Add(), layer.output, vector, name=node.name)
+            else:
+                biased = m.step(node, layer.op, *layer.inputs, vector, name=layer.name)
             return m.write(node, split.op, biased, split.inputs[1], name=split.name)
     return False
 

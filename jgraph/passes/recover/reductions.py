@@ -9,7 +9,7 @@ import numpy as np
 from jgraph import ops
 from jgraph.ir import Node
 from jgraph.passes.recover.matcher import RESHAPES, Matcher
-from jgraph.passes.recover.statistics import Statistic, kept_shape, reduced_axes, statistic
+from jgraph.passes.recover.statistics import kept_shape, reduced_axes, statistic, unview
 
 
 def kept_axes(m: Matcher, node: Node) -> bool:
@@ -75,9 +75,26 @@ def softmax(m: Matcher, node: Node) -> bool:
     x = found["x"]
     # Subtracting the maximum changes nothing, and the op does it anyway.
     shift = m.match(x, (ops.Sub, "x", "peak"))
-    if shift and statistic(m, shift["peak"], ops.ReduceMax, m.shape(x)) == Statistic(shift["x"], total.axes):
+    peak = statistic(m, shift["peak"], ops.ReduceMax, m.shape(x)) if shift else None
+    if (
+        shift
+        and peak
+        and len(peak.axes) == 1
+        and _rows(m, peak.source, *peak.axes) == _rows(m, shift["x"], *total.axes)
+    ):
         x = shift["x"]
     return m.replace(node, kind(total.axes[0]), x)
+
+
+def _rows(m: Matcher, tensor: str, axis: int) -> tuple[Any, ...]:
+    """What tells the rows along an axis apart from any others, however the tensor was reshaped."""
+    shape = m.shape(tensor)
+    source = unview(m, tensor)[0]
+    return (
+        source if math.prod(m.shape(source)) == math.prod(shape) else tensor,
+        shape[axis : axis + 1],
+        math.prod(shape[axis + 1 :]),
+    )
 
 
 RULES = (
