@@ -56,7 +56,7 @@ def show(value: Any) -> str:
         return ""
     if isinstance(value, Percent | Decibels | Bytes | bool) or not isinstance(value, Real):
         return printable(value)
-    return f"{value:,}" if isinstance(value, Integral) else f"{float(value):.4g}"
+    return f"{value:,}" if isinstance(value, Integral) else f"{float(value) + 0.0:.4g}"
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,20 @@
 """Any tensor inside a quantized graph, beside the same tensor in float."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jgraph import backends
-from jgraph.analysis.evaluation import check_comparable, decibels
-from jgraph.data import Batches, batches
+from jgraph.analysis.evaluation import check_comparable
+from jgraph.analysis.scores import decibels, energies
+from jgraph.data import Batch, Batches, batches
 from jgraph.errors import GraphError
 from jgraph.ir import Graph
 from jgraph.numerics import Format, dequantize
-from jgraph.numerics.arrays import Array, is_float
+from jgraph.numerics.arrays import is_float
 from jgraph.ops.quantization import Affine
 from jgraph.progress import track
 from jgraph.tables import Decibels, Percent, Table, Tabular
@@ -33,8 +33,8 @@ class TensorError:
 
     Attributes:
         range: The least and greatest float value.
-        clip: The least and greatest value that its codes can stand for; None if it is not quantized.
-        clipped: The share of the float values outside `clip`.
+        clip: The least and greatest value that its codes can stand for, in any channel; None if it is not quantized.
+        clipped: The share of the float values more than half a step beyond the codes.
     """
 
     name: str
@@ -70,30 +70,58 @@ class TensorPair(Tabular):
         return [_table([self.error]), Table("Some values", ("index", "float", "quantized"), values)]
 
 
+class _View(NamedTuple):
+    """How a graph gives a named tensor's values: one of its own tensors, times factors that broadcast."""
+
+    graph: Graph
+    tensor: str
+    factors: np.ndarray = np.ones((), np.float32)
+
+
+class _Reader:
+    """Runs both graphs, and gives the named tensors' values for one batch at a time."""
+
+    def __init__(self, views: dict[str, tuple[_View, _View]], device: Any) -> None:
+        self.views, self.device = views, device
+        self._runs = [
+            backends.compile(side[0].graph, outputs=dict.fromkeys(view.tensor for view in side), device=device)
+            for side in zip(*views.values())
+        ]
+
+    def read(self, batch: Batch, names: Iterable[str]) -> Iterator[list[np.ndarray]]:
+        results = [run(batch.inputs) for run in self._runs]
+        for name in names:
+            views = self.views[name]
+            values = [
+                result[view.tensor] if isinstance(result, dict) else result for result, view in zip(results, views)
+            ]
+            values = [np.atleast_1d(np.asarray(batch.trim(np.asarray(value)), np.float32)) for value in values]
+            yield [value * view.factors if view.factors.ndim else value for value, view in zip(values, views)]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Tabular):
     """Each tensor's error, in the order of the graph. `comparison[name]` gives a tensor's values."""
 
     errors: dict[str, TensorError]
-    graph: Graph
-    reference: Graph
-    data: Batches
-    device: Any = None
+    _data: Batches
+    _reader: _Reader
 
     def __getitem__(self, name: str) -> TensorPair:
         if name not in self.errors:
-            return compare(self.graph, self.data, reference=self.reference, tensors=name, device=self.device)[name]
-        runs = [backends.compile(each, outputs=name, device=self.device) for each in (self.reference, self.graph)]
+            exact, found = next(iter(self._reader.views.values()))
+            return compare(found.graph, self._data, reference=exact.graph, tensors=name, device=self._reader.device)[
+                name
+            ]
         parts: list[list[np.ndarray]] = []
-        for batch in self.data:
-            values = [np.atleast_1d(run(batch.inputs)) for run in runs]
-            if batch.start >= PAIR_SAMPLES or (parts and values[0].shape[1:] != parts[0][0].shape[1:]):
-                break
-            parts.append(values)
+        for batch in takewhile(lambda batch: batch.start < PAIR_SAMPLES, self._data):
+            (values,) = self._reader.read(batch, [name])
+            if not parts or values[0].shape[1:] == parts[0][0].shape[1:]:
+                parts.append(values)
         return TensorPair(self.errors[name], *map(np.concatenate, zip(*parts)))
 
     def notes(self) -> list[str]:
-        return [f"Fake-quant beside float on {self.data.samples:,} samples. SQNR counts all the error up to a tensor."]
+        return [f"Fake-quant beside float on {self._data.samples:,} samples. SQNR counts all the error up to a tensor."]
 
     def tables(self) -> list[Table]:
         return [_table(self.errors.values())]
@@ -109,38 +137,55 @@ def compare(
     """
     check_comparable(graph, reference)
     if tensors is None:
-        names = [name for name in _activations(reference) if _is_comparable(name, graph, reference)]
-    else:
-        names = [tensors] if isinstance(tensors, str) else list(tensors)
-    for name in names:
-        if not _is_comparable(name, graph, reference):
-            found = f"{reference.descriptor(name)} in the reference and {graph.descriptor(name)} in the model"
-            raise GraphError(f"the tensor {name!r} is {found}. Only float tensors of one shape can be compared.")
-    source = batches(graph, data, batch_size=BATCH_SIZE)
-    runs = [backends.compile(each, outputs=names, device=device) for each in (reference, graph)]
-    clips = {name: clip_range(graph, name) for name in names}
-    bounds = {name: np.array(clip or (-np.inf, np.inf), np.float32) for name, clip in clips.items()}
-    totals, extremes = np.zeros((len(names), 4)), np.full((len(names), 2), -np.inf)
+        tensors = [name for name in _activations(reference) if _is_comparable(_views(name, reference, graph))]
+    views = {name: _views(name, reference, graph) for name in ([tensors] if isinstance(tensors, str) else tensors)}
+    if not views:
+        raise GraphError("there is no float tensor to compare.")
+    for name, (exact, found) in views.items():
+        if not _is_comparable((exact, found)):
+            types = f"{reference.descriptor(exact.tensor)} in the reference and {graph.descriptor(found.tensor)}"
+            raise GraphError(f"the tensor {name!r} is {types} in the model. Only float tensors can be compared.")
+    source, reader = batches(graph, data, batch_size=BATCH_SIZE), _Reader(views, device)
+    meters = [_Meter(name, found) for name, (_, found) in views.items()]
+    # NumPy measures a batch sooner than XLA compiles several reductions for each of hundreds of tensors.
     for batch in track(source, "Comparing"):
-        measured = jax.device_get(_measure(runs, batch.inputs, bounds))
-        rows = np.array([measured[name] for name in names])
-        totals, extremes = totals + rows[:, :4], np.maximum(extremes, rows[:, 4:])
-    errors = {
-        name: TensorError(name, decibels(signal, noise), (0 - depth, height), clips[name], outside / max(count, 1))
-        for name, (signal, noise, outside, count), (depth, height) in zip(names, totals.tolist(), extremes.tolist())
-    }
-    return Comparison(errors, graph, reference, source, device)
+        for meter, values in zip(meters, reader.read(batch, views)):
+            meter.add(*values)
+    return Comparison({meter.name: meter.error() for meter in meters}, source, reader)
 
 
-def clip_range(graph: Graph, tensor: str) -> Range | None:
-    """The real values of a tensor's least and greatest code, if it is quantized with one scale."""
+class _Meter:
+    """One tensor's error, summed over batches."""
+
+    def __init__(self, name: str, view: _View) -> None:
+        self.name, self._factors, self._grid = name, view.factors, _grid(view.graph, view.tensor)
+        self._energies, self._range, self._clipped, self._count = np.zeros(2), (np.inf, -np.inf), 0, 0
+
+    def add(self, exact: np.ndarray, found: np.ndarray) -> None:
+        self._energies += energies(self.name, exact, found)
+        self._range = float(exact.min(initial=self._range[0])), float(exact.max(initial=self._range[1]))
+        self._count += exact.size
+        if self._grid:
+            low, high, step = (np.float32(value) * self._factors for value in self._grid)
+            self._clipped += np.count_nonzero((exact < low - step / 2) | (exact > high + step / 2))
+
+    def error(self) -> TensorError:
+        clip = self._grid and (
+            float(np.min(self._grid[0] * self._factors)),
+            float(np.max(self._grid[1] * self._factors)),
+        )
+        return TensorError(self.name, decibels(*self._energies), self._range, clip, self._clipped / max(self._count, 1))
+
+
+def _grid(graph: Graph, tensor: str) -> tuple[float, float, float] | None:
+    """The real values of a tensor's least and greatest code, and its scale, if it is quantized with just one."""
     source = graph.producer(tensor)
     for node in [*([source] if source else []), *graph.consumers(tensor)]:
         scale, zero_point = (graph.constants.get(node.input(index)) for index in (1, 2))
         if isinstance(node.op, Affine) and scale is not None and zero_point is not None and scale.size == 1:
             codes = np.array(Format.of(zero_point.dtype).bounds).astype(zero_point.dtype)
             low, high = dequantize(codes, scale.reshape(()), zero_point.reshape(())).tolist()
-            return low, high
+            return low, high, scale.item()
     return None
 
 
@@ -152,19 +197,18 @@ def _activations(graph: Graph) -> list[str]:
     return list(found)
 
 
-def _is_comparable(name: str, *graphs: Graph) -> bool:
-    first, second = (graph.descriptors.get(name) for graph in graphs)
+def _views(name: str, reference: Graph, graph: Graph) -> tuple[_View, _View]:
+    """Equalization renames and rescales tensors. Either name can be compared, each in its own units."""
+    for item in graph.report.rescaled if graph.report else ():
+        if name in (item.origin, item.tensor) and item.tensor in graph.descriptors:
+            factors = item.factors.reshape(-1, *(1,) * (graph.descriptors[item.tensor].ndim - 1 - item.axis))
+            if name not in graph.descriptors:
+                return _View(reference, name), _View(graph, item.tensor, factors)
+            if name not in reference.descriptors:
+                return _View(reference, item.origin, 1 / factors), _View(graph, name)
+    return _View(reference, name), _View(graph, name)
+
+
+def _is_comparable(views: tuple[_View, _View]) -> bool:
+    first, second = (view.graph.descriptors.get(view.tensor) for view in views)
     return bool(first and second and is_float(first.dtype) and is_float(second.dtype) and first.ndim == second.ndim)
-
-
-@jax.jit
-def _measure(runs: list[backends.Executable], inputs: dict[str, Array], bounds: dict[str, Array]) -> dict[str, Array]:
-    results = [run(inputs) if len(bounds) > 1 else dict.fromkeys(bounds, run(inputs)) for run in runs]
-    rows = {}
-    for name, (low, high) in bounds.items():
-        exact, found = (result[name].astype(jnp.float32) for result in results)
-        signal, noise = jnp.where(jnp.isinf(exact), 0, exact), jnp.where(exact == found, 0, exact - found)
-        sums = [jnp.sum(signal**2), jnp.sum(noise**2), jnp.sum((exact < low) | (exact > high), dtype=jnp.float32)]
-        extremes = [-jnp.min(exact, initial=np.inf), jnp.max(exact, initial=-np.inf)]
-        rows[name] = jnp.stack([*sums, jnp.float32(exact.size), *extremes])
-    return rows

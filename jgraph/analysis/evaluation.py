@@ -1,6 +1,5 @@
 """How good a graph is, by itself and beside the float model that it came from."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import numpy as np
 
 from jgraph import backends
 from jgraph.analysis.classification import accuracies, agreement
-from jgraph.analysis.scores import Metric, Score, UserMetric, mean_score
+from jgraph.analysis.scores import Metric, Score, UserMetric, decibels, energies, mean_score
 from jgraph.data import Batch, batches
 from jgraph.errors import DataError, GraphError, suggest
 from jgraph.ir import Graph
@@ -116,7 +115,13 @@ def evaluate(
         backends.compile(each, outputs=graph.outputs, integer=mode == "integer", device=device, mesh=mesh)
         for each, mode in zip(graphs, modes)
     ]
+    # Filling up a short last batch costs less than compiling for its size.
+    fillable = all(graph.descriptors[name].dynamic[:1] not in ((), (None,)) for name in graph.inputs)
+    fillable, rows = fillable and all(map(backends.keeps_samples_apart, graphs)), 0
     for batch in source.once("Evaluating"):
+        if fillable:
+            rows = max(rows, batch.size)
+            batch = batch.filled(rows)
         tally.add(batch, [_fetch(graph.outputs, run(batch.inputs), batch) for run in runs])
     return tally.evaluation(modes[0], graph.nbytes, None if reference is None else reference.nbytes)
 
@@ -132,11 +137,6 @@ def check_comparable(graph: Graph, reference: Graph) -> None:
         )
 
 
-def decibels(signal: float, noise: float) -> Decibels:
-    """The ratio of two energies."""
-    return Decibels(math.inf if noise == 0 else 10 * math.log10(signal / noise) if signal / noise else -math.inf)
-
-
 def _name(metric: Any) -> str:
     name = getattr(metric, "__name__", "")
     return name if name.isidentifier() else "metric"
@@ -145,20 +145,14 @@ def _name(metric: Any) -> str:
 def _mode(graph: Graph, integer: bool | None) -> str:
     if not any(isinstance(node.op, Affine | DynamicQuantize) for node in graph.nodes):
         return "float"
-    return (
-        "integer"
-        if (getattr(backends, "has_integer_kernels", lambda _: False)(graph) if integer is None else integer)
-        else "fake-quant"
-    )
+    return "integer" if (backends.has_integer_kernels(graph) if integer is None else integer) else "fake-quant"
 
 
 def _fetch(names: tuple[str, ...], result: Any, batch: Batch) -> dict[str, np.ndarray]:
-    """A run's outputs on the host, without the rows that only filled a fixed batch."""
-    rows = next((len(value) for value in batch.inputs.values() if value.ndim), 1)
+    """A run's outputs on the host, without the rows that only filled the batch."""
     outputs = {}
     for name in names:
-        value = np.asarray(result[name] if len(names) > 1 else result)
-        value = value[: batch.size] if value.shape[:1] == (rows,) else value
+        value = batch.trim(np.asarray(result[name] if len(names) > 1 else result))
         if is_float(value.dtype) and (found := np.argwhere(np.isnan(value))).size:
             sample = batch.start + (found[0, 0] if value.shape[:1] == (batch.size,) else 0)
             raise DataError(f"the output {name!r} has NaN for sample {sample} (counting from 0), so it has no score.")
@@ -193,7 +187,7 @@ class _Tally:
         scores = {name: mean_score(*np.concatenate(hits, axis=1)) for name, hits in self._hits.items()}
         scores |= {name: metric.score() for name, metric in self._metrics.items()}
         agreed = float(np.concatenate(self._agreements).mean()) if self._agreements else None
-        sqnr = {name: float(decibels(*energies)) for name, energies in self._energies.items()}
+        sqnr = {name: float(decibels(*sums)) for name, sums in self._energies.items()}
         remarks = (f"No accuracy: {self._no_accuracy}",) if self._no_accuracy and not self._metrics else ()
         return Evaluation(self._samples, mode, scores, agreed, sqnr, size, reference_size, remarks)
 
@@ -211,15 +205,8 @@ class _Tally:
 
     def _compare(self, result: dict[str, np.ndarray], expected: dict[str, np.ndarray], labels: Any) -> None:
         for name, value in result.items():
-            if value.shape != expected[name].shape:
-                raise GraphError(
-                    f"the output {name!r} has shape {list(value.shape)}, and the reference's has "
-                    f"{list(expected[name].shape)}. The reference must be the model's float original."
-                )
+            measured = energies(name, expected[name], value)
             if is_float(value.dtype):
-                signal, differs = expected[name].astype(np.float64), value != expected[name]
-                # Infinities that both give, as a mask does, are neither signal nor noise.
-                signal, noise = signal[np.isfinite(signal)], signal[differs] - value[differs]
-                self._energies[name] += (signal @ signal, noise @ noise)
+                self._energies[name] += measured
         if (agreed := agreement(result[self._output], expected[self._output], labels)) is not None:
             self._agreements.append(agreed)

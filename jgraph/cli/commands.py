@@ -58,21 +58,18 @@ def quantize(
     with bar(f"Writing {output}"):
         jg.save(quantized, output)
     _print_summary(quantized)
-    results: list[Any] = []
+    evaluation = checked = None
     if samples := held_out or calibration:
         scored = held_out or _first(samples, SUMMARY_SAMPLES)
-        results.append(jg.evaluate(quantized, scored, reference=graph, device=device))
+        evaluation = jg.evaluate(quantized, scored, reference=graph, device=device)
         if not held_out:
             remark = "These are calibration samples, which flatter the model. --validation takes others."
-            results[0] = replace(results[0], remarks=(*results[0].remarks, remark))
+            evaluation = replace(evaluation, remarks=(*evaluation.remarks, remark))
         if check and output.suffix.lower() == ".onnx" and find_spec("onnxruntime"):
-            from jgraph.analysis.export_check import check_export
-
-            results.insert(0, check_export(quantized, output, _first(samples, CHECK_SAMPLES), reference=graph))
-    for result in results:
-        print(f"\n{result.to_text(SUMMARY_ROWS)}")
+            checked = _check_export(quantized, output, _first(samples, CHECK_SAMPLES), graph)
+        print(f"\n{evaluation.to_text(SUMMARY_ROWS)}")
     print(f"\nWrote {printable(output)}: {_sizes(quantized, output, graph, Path(model))}.")
-    _write_report(report, output, *reversed(results), quantized.report, quantized)
+    _write_report(report, output, evaluation, checked, quantized.report, quantized)
 
 
 @with_groups
@@ -175,6 +172,23 @@ def demo(
 
 def _first(data: "Batches", samples: int) -> list["Batch"]:
     return list(takewhile(lambda batch: batch.start < samples, data))
+
+
+def _check_export(quantized: "Graph", output: Path, samples: list["Batch"], graph: "Graph") -> Any:
+    from jgraph.analysis import check_export
+
+    try:
+        checked = check_export(quantized, output, samples, reference=graph)
+    except jg.Error as error:
+        raise FileError(f"'{output}' is written, but its check failed (--no-check skips that): {error}") from error
+    distances, in_float, _ = checked.tables()
+    print("", *map(printable, checked.notes()), sep="\n")
+    known = quantized.report.float_layers if quantized.report else {}
+    unexpected = replace(in_float, title="Also in float", rows=[row for row in in_float.rows if row[0] not in known])
+    for table, matters in ((distances, not checked.exact), (unexpected, unexpected.rows)):
+        if matters:
+            print(f"\n{table.to_text(SUMMARY_ROWS)}")
+    return checked
 
 
 def _print_summary(graph: "Graph") -> None:

@@ -26,7 +26,7 @@ class DigitsNet(nnx.Module):
 
     def __call__(self, image: jax.Array) -> jax.Array:
         x = nnx.relu(self.conv2(nnx.relu(self.conv1(image))))
-        return self.logits(nnx.relu(self.hidden(x.reshape(len(x), -1))))
+        return self.logits(nnx.relu(self.hidden(x.reshape(x.shape[0], -1))))
 
 
 def write_example(folder: Path) -> tuple[Path, Path, Path]:

@@ -36,6 +36,16 @@ class Batch:
     start: int
     size: int
 
+    def filled(self, rows: int) -> "Batch":
+        """With its samples repeated until there are so many rows."""
+        if rows == self.size:
+            return self
+        return replace(self, inputs={name: x[np.arange(rows) % self.size] for name, x in self.inputs.items()})
+
+    def trim(self, values: np.ndarray) -> np.ndarray:
+        """An input or a result without the rows that only filled the batch."""
+        return values[: self.size] if values.shape[:1] == (_count(self.inputs),) else values
+
 
 class Batches(ABC):
     """Data that can be gone through any number of times, always with the same batches.
@@ -161,8 +171,7 @@ class ReadyBatches(Batches):
         start = 0
         for item in self._items:
             if isinstance(item, Batch):
-                padded = _count(item.inputs) > item.size
-                item = {name: x[: item.size] if padded else x for name, x in item.inputs.items()}, item.labels
+                item = {name: item.trim(x) for name, x in item.inputs.items()}, item.labels
             named, labels = by_name(self.inputs, item)
             arrays = {name: to_numpy(value) for name, value in named.items()}
             size = _count(arrays)
@@ -216,7 +225,6 @@ def _checked(inputs: Inputs, arrays: dict[str, np.ndarray], labels: np.ndarray |
         yield Batch(arrays, labels, start, size)
         return
     for offset in range(0, size, fixed):
-        count = min(fixed, size - offset)
-        rows = offset + np.arange(fixed) % count
+        rows = slice(offset, min(offset + fixed, size))
         piece = {name: array[rows] for name, array in arrays.items()}
-        yield Batch(piece, None if labels is None else labels[offset : offset + count], start + offset, count)
+        yield Batch(piece, None if labels is None else labels[rows], start + offset, rows.stop - offset).filled(fixed)

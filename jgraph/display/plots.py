@@ -63,12 +63,12 @@ def plot_channels(source: TensorPair | Graph, layer: str | None = None, *, axis:
 
 
 def plot_error(comparison: Comparison) -> Any:
-    """SQNR along the depth of the graph. The steepest drops are named."""
+    """SQNR along the depth of the graph. The steepest drops to a new low are named."""
     errors = [error for error in comparison.errors.values() if math.isfinite(error.sqnr)]
     sqnr = np.array([error.sqnr for error in errors])
     figure, axes = _figure("Error along the depth", "tensor, in the order of the graph", "SQNR (dB)")
     axes.plot(sqnr, marker=".")
-    drops = np.diff(sqnr)
+    drops = np.diff(np.minimum.accumulate(sqnr))
     for place in np.argsort(drops)[:3] + 1:
         if drops[place - 1] < 0:
             axes.plot(place, sqnr[place], "o", label=f"{drops[place - 1]:.1f} dB at {_text(errors[place].name)}")

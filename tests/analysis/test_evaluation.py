@@ -9,6 +9,7 @@ from jgraph.analysis import compare, evaluate
 from jgraph.analysis.classification import accuracies
 from jgraph.analysis.scores import mean_score
 from jgraph.ir import Descriptor, GraphBuilder
+from jgraph.layers import Dense, Relu
 from tests.support import sqnr
 
 RNG = np.random.default_rng(0)
@@ -113,10 +114,25 @@ def test_compare_gives_each_tensor_beside_float():
     assert list(comparison.errors) == ["x", "hidden", "logits"]
     hidden = comparison.errors["hidden"]
     assert (hidden.range, hidden.clip) == ((X.min(), X.max()), (-1.5, 126))
-    assert hidden.clipped == np.mean(X < -1.5)
+    assert hidden.clipped == np.mean(X < -1.75)
     assert comparison.errors["logits"].sqnr == pytest.approx(sqnr(EXACT, ROUNDED), abs=1e-3)
     pair = comparison["logits"]
     np.testing.assert_allclose(pair.reference, EXACT[:16], atol=1e-5)
     np.testing.assert_allclose(pair.quantized, ROUNDED[:16], atol=1e-5)
     with pytest.raises(jg.Error, match="nearest names are 'hidden'"):
         comparison["hiden"]
+
+
+def test_an_equalized_tensor_compares_under_either_name():
+    uneven = W * np.float32(4.0 ** np.arange(-4, 4))
+    stream = jg.Stream((None, 6)) << Dense(8, weight=uneven, bias=False) << Relu(name="relu") << Dense(3)
+    graph = stream.build()
+    quantized = jg.quantize(graph, X)
+    assert "relu" not in quantized.descriptors
+    comparison = compare(quantized, X, reference=graph)
+    original, equalized = comparison["relu"], comparison["relu/equalized"]
+    np.testing.assert_allclose(original.reference, np.maximum(X[:16] @ uneven, 0), atol=1e-4)
+    np.testing.assert_array_equal(equalized.quantized, jg.compile(quantized, outputs="relu/equalized")(X[:16]))
+    for pair in (original, equalized):
+        assert min(sqnr(pair.reference, pair.quantized), pair.error.sqnr) > 25
+    assert original.error.clipped == pytest.approx(equalized.error.clipped, abs=0.002)
