@@ -103,7 +103,8 @@ def data_dependent(node: Node, index: int) -> Error:
 
 def _deciding_subgraphs(graph: Graph) -> set[str]:
     """The small inputs of subgraphs that follow from constants and shapes alone: conditions, counts and sizes."""
-    known, deciding = set(graph.constants), set()
+    known = set(graph.constants)
+    deciding: set[str] = set()
     for node in graph.nodes:
         if node.op.subgraphs:
             weights = {node.inputs[index] for index, _ in graph.weight_inputs(node)}

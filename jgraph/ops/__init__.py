@@ -125,6 +125,7 @@ from jgraph.ops.resampling import GridSample, Resize
 from jgraph.ops.shapes import Range, Shape, Size
 from jgraph.ops.spectral import DFT, STFT
 from jgraph.ops.trigonometry import Acos, Acosh, Asin, Asinh, Atan, Atanh, Cos, Cosh, Sin, Sinh, Tan
+from jgraph.ops.unpooling import ArgMaxPool, Col2Im, MaxUnpool
 
 __all__ = [
     "DFT",
@@ -139,6 +140,7 @@ __all__ = [
     "Add",
     "And",
     "ArgMax",
+    "ArgMaxPool",
     "ArgMin",
     "Asin",
     "Asinh",
@@ -155,6 +157,7 @@ __all__ = [
     "Ceil",
     "Celu",
     "Clip",
+    "Col2Im",
     "Concat",
     "Conv",
     "ConvInteger",
@@ -208,6 +211,7 @@ __all__ = [
     "MatMulInteger",
     "Max",
     "MaxPool",
+    "MaxUnpool",
     "Min",
     "MinMax",
     "Mish",

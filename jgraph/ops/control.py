@@ -149,7 +149,8 @@ class Loop(Op):
         def continues(number: Array, going: Array) -> Array:
             return going.reshape(()) if limit is None else going.reshape(()) & (number < limit.reshape(()))
 
-        going, rows = np.array(True) if condition is None else condition, []
+        going = np.array(True) if condition is None else condition
+        rows: list[Values] = []
         while not isinstance(decision := continues(np.array(len(rows)), going), jax.core.Tracer):
             if not decision:
                 stacked = rows or [step(np.array(0), going, states)[2]]

@@ -18,7 +18,6 @@ class Convolution(Windowed):
     """What a convolution and its transpose share."""
 
     group: int = 1
-    ranges = Measured()
 
     def weight_order(self, ndim: int) -> tuple[int, ...]:
         """The weight's axes in the order that they have with channels first."""
@@ -34,6 +33,8 @@ class Convolution(Windowed):
 
 class Conv(Convolution):
     """A convolution of any rank. Weights are [out, in / group, ...], or [..., in / group, out] with channels last."""
+
+    ranges = Measured()
 
     def __call__(self, x: Array, weight: Array, bias: Array = None) -> Array:
         check_float(x, weight, bias)
@@ -69,6 +70,7 @@ class ConvTranspose(Convolution):
 
     output_padding: tuple[int, ...] = ()
     output_shape: tuple[int, ...] = ()
+    ranges = Measured()
 
     def __call__(self, x: Array, weight: Array, bias: Array = None) -> Array:
         check_float(x, weight, bias)

@@ -73,8 +73,8 @@ class Recurrent(Op):
                 reverse=index == 1 or self.direction == "reverse",
             )
             results.append((steps, *last))
-        steps, *last = zip(*results)
-        return (jnp.stack(steps, 1), *map(jnp.stack, last))
+        sequences, *states = zip(*results)
+        return (jnp.stack(sequences, 1), *map(jnp.stack, states))
 
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         return axis == {0: 1, 4: 0, 5: 1, 6: 1}.get(index)
@@ -95,7 +95,7 @@ class Recurrent(Op):
     def _functions(self, directions: int) -> list[Function]:
         """Each activation takes the next alpha and beta, if it has such a parameter."""
         given = {"alpha": list(self.activation_alpha), "beta": list(self.activation_beta)}
-        functions = []
+        functions: list[Function] = []
         for name in self.activations or self.default_activations * directions:
             if name.lower() not in _ACTIVATIONS:
                 raise ValueError(f"its activation {name!r} is none of {', '.join(_ACTIVATIONS)}")

@@ -97,8 +97,8 @@ class Resize(Op):
             raise ValueError("it needs a region to crop to")
         regions = roi.reshape(2, -1).T.tolist() if self._crops else [(0, 1)] * len(axes)
         stretches = [
-            Stretch(axis, shape[axis], int(length), np.float32(scale), tuple(region))
-            for axis, length, scale, region in zip(axes, sizes, scales, regions, strict=True)
+            Stretch(axis, shape[axis], int(length), np.float32(scale), (start, end))
+            for axis, length, scale, (start, end) in zip(axes, sizes, scales, regions, strict=True)
         ]
         return [stretch for stretch in stretches if not stretch.changes_nothing]
 

@@ -12,7 +12,7 @@ REFUSED = {
     r"training_dropout(_default)?(_mask)?$|batchnorm_.*_training_mode": "training mode",
     r"e8m0|equal_string": "string and float8e8m0 tensors",
     r"if_seq|loop13_seq|sequence_insert|split_to_sequence": "a sequence as an input, an output or a loop's state",
-    r"maxpool_with_argmax": "MaxPool's second output",
+    r"maxpool_with_argmax_2d_precomputed_strides": "MaxPool's positions in column-major order",
     r"^test_not_|scan_sum$": "opset 1, and Scan of opset 8",
     r"scatter.*_mean": "scattering with a mean",
 }
@@ -22,6 +22,7 @@ DIFFERENT = {
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "counts the positions that `ceil_mode` adds past the padding, which ONNX Runtime does not"
     ),
+    r"maxunpool_export_with_output_shape": "counts positions in the default shape, which ONNX Runtime does not",
     r"^test_dft(_axis)?(_opset19)?$": "wants zeros to 1e-7 beside values of 540, which float32 cannot give",
 }
 

@@ -58,7 +58,8 @@ def test_nodes_may_come_in_any_order():
 
 
 def test_local_functions_are_expanded():
-    model = parse("""(float[2, 3] x) => (float[2, 3] y) { [one] a = local.Twice<slope = 0.5>(x)  [two] y = local.Twice(a) }
+    model = parse("""(float[2, 3] x) => (float[2, 3] y) {
+        [one] a = local.Twice<slope = 0.5>(x)  [two] y = local.Twice(a) }
         <domain: "local", opset_import: ["" : 21, "local" : 1]>
         Twice <slope: float = 0.25> (p) => (q) { t = local.Once<by: float = @slope>(p)  q = Add(t, t) }
         <domain: "local", opset_import: ["" : 21]>

@@ -55,7 +55,8 @@ def test_nested_branches_share_equal_weights():
     inner = """If(q) <then_branch = c () => (float[] o) { t = Transpose(w)  o = MatMul(x, t) },
                       else_branch = d () => (float[] o) { t = Transpose(w)  m = MatMul(x, t)  o = Neg(m) }>"""
     text = f"""(float[2, 4] x, bool p, bool q) => (float[2, 4] y) {{ y = If(p) <
-        then_branch = a () => (float[] r) {{ r = {inner} }}, else_branch = b () => (float[] r) {{ r = Identity(x) }}> }}"""
+        then_branch = a () => (float[] r) {{ r = {inner} }},
+        else_branch = b () => (float[] r) {{ r = Identity(x) }}> }}"""
     model = parse(text, w=real(4, 4))
     graph = from_model(model)
     assert [value.shape for value in graph.constants.values()] == [(4, 4)]
@@ -82,7 +83,8 @@ def test_a_branch_may_give_a_shape():
 
 def test_a_loop_over_a_dynamic_length_stacks_its_steps(tmp_path):
     text = """(float[t, 4] x) => (float[4] last, float[t, 4] all) { s = Shape(x)  count = Gather(s, zero)
-        last, all = Loop(count, yes, start) <body = b (int64 i, bool go, float[4] h) => (bool on, float[] a, float[] b) {
+        last, all = Loop(count, yes, start) <
+        body = b (int64 i, bool go, float[4] h) => (bool on, float[] a, float[] b) {
             on = Identity(go)  row = Gather(x, i)  m = MatMul(h, w)  a = Add(m, row)  b = Neg(a) }> }"""
     model = parse(text, zero=np.int64(0), yes=np.True_, start=real(4), w=real(4, 4) / 4)
     graph = restored(model, tmp_path)

@@ -27,12 +27,14 @@ def as_list(results):
     return list(results.values()) if isinstance(results, dict) else [results]
 
 
-def assert_close(results, expected, tolerance=1e-5):
-    """Equal shapes and dtypes, and no difference above this fraction of the largest value."""
+def assert_close(results, expected, tolerance=1e-5, floor=0.0):
+    """Equal shapes and dtypes, and no difference above this fraction of the largest value, or `floor`."""
     for result, wanted in zip(results, expected, strict=True):
         assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
         largest = np.abs(wanted[np.isfinite(wanted)].astype(np.float64)).max(initial=0)
-        np.testing.assert_allclose(result.astype(np.float64), wanted.astype(np.float64), 0, tolerance * largest)
+        np.testing.assert_allclose(
+            result.astype(np.float64), wanted.astype(np.float64), 0, max(tolerance * largest, floor)
+        )
 
 
 def assert_runs_as(graph, model, inputs, tolerance=1e-5):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import gt
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,7 +16,8 @@ from jgraph.formats.onnx.reader import REPORT_KEY
 from jgraph.formats.onnx.runtime_forms import define_folded, for_runtime
 from jgraph.formats.onnx.tensors import value_info
 from jgraph.formats.onnx.writers import can_write, write_node
-from jgraph.ir import Graph
+from jgraph.ir import Graph, Op
+from jgraph.ops.pooling import Pool
 from jgraph.passes.layout import to_layout
 
 # The first opset with 4- and 16-bit codes and blocks of scales. A few ops and dtypes need a later one.
@@ -57,9 +59,9 @@ def _prepare(graph: Graph) -> Graph:
 
 def _to_model(graph: Graph, external: tuple[BinaryIO, str] | None) -> ModelProto:
     parts = list(_with_subgraphs(graph))
-    needs = {node.op.name for part in parts for node in part.nodes}
-    needs.update(dtype.name for dtype in {d.dtype for part in parts for d in part.descriptors.values()})
-    opset = max([OPSET, *(_LATER_OPSETS.get(need, 0) for need in needs)])
+    dtypes = {descriptor.dtype for part in parts for descriptor in part.descriptors.values()}
+    needs = [_opset_for(node.op) for part in parts for node in part.nodes]
+    opset = max([OPSET, *needs, *(_LATER_OPSETS.get(dtype.name, 0) for dtype in dtypes)])
     model = ModelProto(producer_name="jgraph", opset_import=[helper.make_opsetid("", opset)])
     model.ir_version = helper.find_min_ir_version_for(model.opset_import)
     model.graph.input.extend(value_info(name, graph.descriptors[name]) for name in graph.inputs)
@@ -69,6 +71,13 @@ def _to_model(graph: Graph, external: tuple[BinaryIO, str] | None) -> ModelProto
     report = {REPORT_KEY: json.dumps(graph.report.to_dict())} if graph.report else {}
     helper.set_model_props(model, dict(sorted({**graph.metadata, **report}.items())))
     return model
+
+
+def _opset_for(op: Op) -> int:
+    # Before opset 22, ONNX's shape inference counts a last window that would start past the input.
+    if isinstance(op, Pool) and op.ceil_mode and (any(op.pads) or any(map(gt, op.strides, op.kernel_shape))):
+        return 22
+    return _LATER_OPSETS.get(op.name, OPSET)
 
 
 def _with_subgraphs(graph: Graph) -> Iterator[Graph]:

@@ -19,6 +19,7 @@ Writer = Callable[[Emitter, Node, Any], None]
 
 _WRITERS: dict[type[Op], Writer] = {}
 ONNX_NAMES = {
+    "ArgMaxPool": "MaxPool",
     "Quantize": "QuantizeLinear",
     "Dequantize": "DequantizeLinear",
     "DynamicQuantize": "DynamicQuantizeLinear",
@@ -52,7 +53,7 @@ def _integers(values: object) -> np.ndarray:
     return np.array(values, np.int64)
 
 
-@_writes(ops.Conv, ops.ConvInteger, ops.ConvTranspose, ops.MaxPool, ops.AveragePool, ops.LpPool)
+@_writes(ops.Conv, ops.ConvInteger, ops.ConvTranspose, ops.MaxPool, ops.ArgMaxPool, ops.AveragePool, ops.LpPool)
 def _windowed(e: Emitter, node: Node, op: Any) -> None:
     x, weight = (e.graph.descriptors.get(node.input(index)) for index in (0, 1))
     kernel = getattr(op, "kernel_shape", None) or (weight and weight.shape[2:])
@@ -64,6 +65,8 @@ def _windowed(e: Emitter, node: Node, op: Any) -> None:
             raise UnsupportedError(f"ONNX Runtime cannot pad {node}, which is strided and dilated, at varying sizes.")
         before, after = zip(*op.window(x.shape, kernel).padding)
         op = replace(op, auto_pad="NOTSET", pads=before + after)
+    if isinstance(op, ops.ArgMaxPool):
+        node = replace(node, outputs=(e.namer.fresh(f"{node.name}/unused"), node.output))
     _write_regular(e, node, op, kernel_shape=kernel)
 
 

@@ -1,6 +1,5 @@
 """Readers of the layers that ONNX spells otherwise than jgraph."""
 
-
 from jgraph import ops
 from jgraph.formats.onnx.readers.table import integers, like_input, read_as_function, reads
 from jgraph.formats.onnx.scope import Source, Step
@@ -85,9 +84,12 @@ def _group_normalization(n: Source) -> None:
 
 @reads("MaxPool")
 def _max_pool(n: Source) -> None:
+    op = n.op(ops.MaxPool)
+    n.finish(op, n.inputs[0], outputs=[0])
     if n.uses(1):
-        raise n.unsupported("gives the positions of its maxima")
-    n.finish(n.op(ops.MaxPool), n.inputs[0], outputs=[0])
+        if n.take("storage_order"):
+            raise n.unsupported("counts positions column by column")
+        n.finish(ops.ArgMaxPool(**vars(op)), n.inputs[0], outputs=[1])
 
 
 @reads("GlobalLpPool")

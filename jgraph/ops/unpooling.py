@@ -1,0 +1,85 @@
+"""Ops that put the values of windows back where they came from. Positions count through a channels-first tensor."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from jgraph.ir import Op
+from jgraph.ir.range_rules import Measured, NotQuantized, UnionOfInputs
+from jgraph.numerics.arrays import Array
+from jgraph.ops.base import along, as_indices, check_indices, check_length
+from jgraph.ops.pooling import MaxPool, Pool
+from jgraph.ops.windows import Window
+
+
+class ArgMaxPool(Pool):
+    """The position of each window's first maximum: the second output of ONNX's MaxPool."""
+
+    ranges = NotQuantized()
+
+    def __call__(self, x: Array) -> Array:
+        window = self.window(x.shape, self.kernel_shape)
+        largest, x = (jnp.moveaxis(value, self.channel_axis, 1) for value in (MaxPool(**vars(self))(x), x))
+        planes, sources = x.reshape(*x.shape[:2], -1), _sources(window, x.shape[2:])
+        values = jnp.take(planes, sources, 2, mode="clip")
+        is_largest = (values == largest.reshape(*x.shape[:2], 1, -1)) & (sources < planes.shape[2])
+        found = jnp.asarray(sources)[is_largest.argmax(2), jnp.arange(sources.shape[1])]
+        starts = jnp.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], 1) * planes.shape[2]
+        return jnp.moveaxis(as_indices(starts + found).reshape(largest.shape), 1, self.channel_axis)
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return False  # Positions count from the start of the batch.
+
+
+@dataclass(frozen=True)
+class MaxUnpool(Op):
+    """Zeros, with each value at its position. As in ONNX Runtime, positions count through the output's shape."""
+
+    kernel_shape: tuple[int, ...]
+    strides: tuple[int, ...] = ()
+    pads: tuple[int, ...] = ()
+    ranges = UnionOfInputs((0,))
+    static_inputs = (2,)
+
+    def __call__(self, x: Array, indices: Array, output_shape: np.ndarray | None = None) -> Array:
+        check_indices(indices)
+        cut = np.reshape(self.pads, (2, -1)).sum(0) if self.pads else 0
+        sizes = (np.array(x.shape[2:]) - 1) * (self.strides or 1) + self.kernel_shape - cut
+        shape = [*x.shape[:2], *sizes.tolist()] if output_shape is None else output_shape.tolist()
+        return jnp.zeros(math.prod(shape), x.dtype).at[indices].set(x).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Col2Im(Op):
+    """Adds blocks, given as the columns of [batch, channels * block size, blocks], into an image: PyTorch's fold."""
+
+    strides: tuple[int, ...] = ()
+    pads: tuple[int, ...] = ()
+    dilations: tuple[int, ...] = ()
+    ranges = Measured()
+    static_inputs = (1, 2)
+
+    def __call__(self, x: Array, image_shape: np.ndarray, block_shape: np.ndarray) -> Array:
+        sizes, block = image_shape.tolist(), tuple(block_shape.tolist())
+        sources = _sources(MaxPool(block, **vars(self)).window((1, 1, *sizes), block), sizes)
+        blocks = x.reshape(len(x), x.shape[1] // len(sources), *sources.shape)
+        planes = jnp.zeros((*blocks.shape[:2], math.prod(sizes)), x.dtype)
+        return planes.at[:, :, sources].add(blocks, mode="drop").reshape(*blocks.shape[:2], *sizes)
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        return index == 0 and axis == 0
+
+
+def _sources(window: Window, sizes: Sequence[int]) -> np.ndarray:
+    """The position in one plane of [each tap, of each window]. Padding lies just past the plane's end."""
+    check_length(math.prod(window.kernel) * math.prod(window.output))
+    rank, positions, inside = len(sizes), np.array(0), np.array(True)
+    for axis, size in enumerate(sizes):
+        taps = along(np.arange(window.kernel[axis]) * window.dilations[axis], axis, 2 * rank)
+        starts = along(np.arange(window.output[axis]) * window.strides[axis], rank + axis, 2 * rank)
+        coordinates = starts + taps - window.padding[axis][0]
+        positions, inside = positions * size + coordinates, inside & (coordinates >= 0) & (coordinates < size)
+    return np.where(inside, positions, math.prod(sizes)).reshape(math.prod(window.kernel), -1).astype(np.int32)

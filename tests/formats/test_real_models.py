@@ -1,0 +1,95 @@
+"""Other people's ONNX files: they load, match ONNX Runtime, and quantize into files that it runs."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image, ImageDraw
+
+import jgraph as jg
+from jgraph.formats.onnx import to_model
+from tests.ops.running import assert_close
+from tests.support import run_ort
+
+# ONNX Runtime's sigmoid gives multiples of 2^-24, which shows where a detector finds nothing and all scores are tiny.
+SIGMOID_ERROR = 2.0**-22
+
+# Each model, with other input shapes where its sizes are dynamic.
+MODELS = {
+    "cifar10_cnn_winml": {"modelInput": (3, 3, 32, 32)},
+    "fastestdet": None,
+    "gtcrn": None,
+    "magika_v3_3": {"bytes": (2, 2048)},
+    "mnist_cntk": None,
+    "mnist_qlinear_int8": None,
+    "nnsplit_bilstm": {"input": (3, 21)},
+    "ppocrv3_det": {"x": (2, 3, 96, 160)},
+    "silero_vad": {"input": (3, 288), "state": (2, 3, 128)},
+    "squeezenet_fp16": None,
+    "style_candy": {"inputImage": (2, 3, 720, 720)},
+    "super_resolution": {"input": (2, 1, 224, 224)},
+    "ultraface_rfb320": None,
+    "yunet_n_320": None,
+    "yunet_s_dynamic": {"input": (2, 3, 96, 160)},
+}
+
+
+def sample(data_dir, name, shapes=None, seed=0):
+    rng, specs = np.random.default_rng(seed), json.loads((data_dir / "onnx/inputs.json").read_text())[f"{name}.onnx"]
+    inputs = {
+        key: np.asarray(rng.uniform(spec["low"], spec["high"], (shapes or {}).get(key, spec["shape"])), spec["dtype"])
+        for key, spec in specs.items()
+    }
+    if name == "silero_vad" and shapes:
+        inputs["sr"] = np.array(8000)
+    if name == "ppocrv3_det":
+        # It finds no text in noise, and then its output is only rounding error.
+        height, width = inputs["x"].shape[2:]
+        page = Image.new("RGB", (width, height), "white")
+        ImageDraw.Draw(page).text((8 + seed, 30), "Hello, world", "black", font_size=24)
+        inputs["x"] = inputs["x"] / 20 + np.asarray(page, np.float32).transpose(2, 0, 1) / 64 - 2
+    return inputs
+
+
+def by_name(results, graph):
+    results = results if isinstance(results, dict) else {graph.outputs[0]: results}
+    return [np.asarray(results[name]) for name in graph.outputs]
+
+
+def assert_matches(path, graph, inputs, tolerance=1e-4):
+    expected = by_name(run_ort(path, inputs), graph)
+    assert_close(by_name(jg.compile(graph)(inputs), graph), expected, tolerance, SIGMOID_ERROR)
+    assert_close(by_name(run_ort(graph, inputs), graph), expected, tolerance)
+
+
+@pytest.mark.data
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_onnx_runtime(data_dir, name):
+    path = data_dir / f"onnx/{name}.onnx"
+    graph = jg.load(path)
+    # ONNX Runtime's CPU computes a half-precision model in float32, and jgraph rounds after each layer.
+    tolerance = 1e-2 if "fp16" in name else 1e-4
+    for shapes in (None, MODELS[name]) if MODELS[name] else (None,):
+        assert_matches(path, graph, sample(data_dir, name, shapes), tolerance)
+
+
+@pytest.mark.pretrained
+def test_a_sentence_encoder_at_two_sizes():
+    from huggingface_hub import hf_hub_download
+
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    graph = jg.load(path)
+    for shape in ((1, 7), (3, 20)):
+        ids = np.random.default_rng(0).integers(1000, 30000, shape)
+        mask = (np.arange(shape[1]) < 5 + 4 * np.arange(shape[0])[:, None]).astype(np.int64)
+        assert_matches(path, graph, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})
+
+
+@pytest.mark.parametrize("name", ["bvlc_alexnet", "inception_v2", "shufflenet"])
+def test_onnxs_bundled_models_load_and_export(name):
+    path = Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx"
+    graph = jg.load(path)
+    assert graph.descriptors[graph.outputs[0]].shape == (1, 1000)
+    onnx.checker.check_model(to_model(graph), full_check=True)
