@@ -15,7 +15,7 @@ from jgraph.errors import GraphError
 from jgraph.ir import Graph
 from jgraph.numerics import Format, dequantize
 from jgraph.numerics.arrays import is_float
-from jgraph.ops.quantization import Affine
+from jgraph.ops.quantization import Affine, Dequantize, Quantize
 from jgraph.progress import track
 from jgraph.tables import Decibels, Percent, Table, Tabular
 
@@ -206,7 +206,14 @@ def _views(name: str, reference: Graph, graph: Graph) -> tuple[_View, _View]:
                 return _View(reference, name), _View(graph, item.tensor, factors)
             if name not in reference.descriptors:
                 return _View(reference, item.origin, 1 / factors), _View(graph, name)
-    return _View(reference, name), _View(graph, name)
+    return _View(reference, name), _View(graph, _as_read(graph, name))
+
+
+def _as_read(graph: Graph, tensor: str) -> str:
+    """What a tensor's consumers get. An input's name, and most in other tools' files, stand before the Quantize."""
+    first = graph.sole_consumer(tensor)
+    second = first and isinstance(first.op, Quantize) and graph.sole_consumer(first.output)
+    return second.output if second and isinstance(second.op, Dequantize) else tensor
 
 
 def _is_comparable(views: tuple[_View, _View]) -> bool:

@@ -119,6 +119,7 @@ def test_compare_gives_each_tensor_beside_float():
     pair = comparison["logits"]
     np.testing.assert_allclose(pair.reference, EXACT[:16], atol=1e-5)
     np.testing.assert_allclose(pair.quantized, ROUNDED[:16], atol=1e-5)
+    np.testing.assert_array_equal(comparison["x"].quantized, np.clip(np.rint(X[:16] * 2), -3, 252) / 2)
     with pytest.raises(jg.Error, match="nearest names are 'hidden'"):
         comparison["hiden"]
 
