@@ -50,7 +50,8 @@ class Repeat:
 
 def outline(graph: Graph) -> list[Box]:
     """The inputs and layers in order. Quantize and Dequantize become types, and shape arithmetic is left out."""
-    boxes = [Box(name, "Input", (_stored_type(graph, name),)) for name in graph.inputs]
+    types = {name: dict.fromkeys([str(graph.descriptors[name]), _stored_type(graph, name)]) for name in graph.inputs}
+    boxes = [Box(name, "Input", tuple(types[name])) for name in graph.inputs]
     places = {name: place for place, name in enumerate(graph.inputs)}
     quantized: set[str] = set()
     for node in graph.nodes:
