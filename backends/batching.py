@@ -26,7 +26,7 @@ Signature = tuple[tuple[str, tuple[int, ...] | Pinned], ...]
 
 # A chunk is as small as it can be, to stay in the cache, while its layers write this many values, and this many for
 # each weight. Fewer would not pay for starting it and for reading the weights again.
-LEAST_VALUES, VALUES_PER_WEIGHT = 2**21, 1.6
+LEAST_VALUES, VALUES_PER_WEIGHT = 2**21, 3
 # The most values in a chunk's largest tensor. A program's scratch space holds about two of those, and from 32 MiB on
 # the C library takes fresh pages from the system for each call.
 MOST_VALUES = 3.4e6

@@ -1,11 +1,9 @@
-"""Convolutions and pools with channels last, in the forms that XLA runs fastest on a CPU.
+"""Convolutions with channels last, in the forms that XLA runs fastest on a CPU.
 
-The convolutions take floats, or int8 inputs and weights, which they accumulate exactly in int32.
+They take floats, or int8 inputs and weights, which they accumulate exactly in int32.
 """
 
-import dataclasses
 import functools
-import itertools
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -13,30 +11,15 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from jgraph import ops
+from jgraph.backends.slices import shifted_slices, weighted_sum
+from jgraph.backends.transposed import spread_back
 from jgraph.numerics.arrays import Array, is_float
-from jgraph.ops.windows import Window
 
 # Weights beyond this leave no room for inputs in a core's first cache. Blocks of channels keep theirs in registers.
 MOST_CACHED_WEIGHTS, CHANNEL_BLOCK = 10_000, 32
-
-
-def shifted_slices(x: Array, window: Window, fill: Array = 0, first_axis: int = 1) -> list[Array]:
-    """For each tap of the kernel in row-major order, the input values that it meets at all output positions."""
-    spatial = slice(first_axis, first_axis + len(window.kernel))
-    if any(map(any, window.padding)):
-        padding = [(0, 0, 0)] * x.ndim
-        padding[spatial] = [(before, after, 0) for before, after in window.padding]
-        # Without the barrier XLA would repeat the pad's bounds checks inside every slice.
-        x = jax.lax.optimization_barrier(jax.lax.pad(x, jnp.asarray(fill, x.dtype), padding))
-    slices, starts, ends, strides = [], [0] * x.ndim, list(x.shape), [1] * x.ndim
-    strides[spatial] = window.strides
-    for tap in itertools.product(*map(range, window.kernel)):
-        starts[spatial] = [index * dilation for index, dilation in zip(tap, window.dilations)]
-        ends[spatial] = [at + (n - 1) * step + 1 for at, n, step in zip(starts[spatial], window.output, window.strides)]
-        slices.append(jax.lax.slice(x, starts, ends, strides))
-    return slices
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:
@@ -57,13 +40,19 @@ class ConvKernel(ops.Conv):
     """A way to compute a convolution with channels last."""
 
     def __call__(self, x: Array, weight: Array, bias: Array = None) -> Array:
-        y = self.accumulate(x, weight)
+        y = _convolve(self, x, weight) if self._spreads_back(x, weight) else self.accumulate(x, weight)
         y = y if bias is None else y + jax.lax.broadcast(bias.astype(y.dtype), y.shape[:-1])
         return y.astype(x.dtype) if is_float(x.dtype) else y
 
     @abstractmethod
     def accumulate(self, x: Array, weight: Array, fill: Array = 0) -> Array:
         """The sums of products, with `fill` in the padding."""
+
+    def _spreads_back(self, x: Array, weight: Array) -> bool:
+        """Whether `spread_back` can give the input's gradient, and faster than differentiating the kernel would."""
+        is_plain_product = {*weight.shape[:-2], *self.strides} == {1}
+        is_dense_or_depthwise = self.group == 1 or self.group == x.shape[-1] == weight.shape[-1]
+        return is_float(x.dtype) and is_dense_or_depthwise and set(self.dilations) <= {1} and not is_plain_product
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,20 +64,11 @@ class DepthwiseConv(ConvKernel):
         x = x if channels == self.group else jnp.repeat(x, channels // self.group, axis=-1)
         weight = weight.astype(dtype)
         if weight.size <= MOST_CACHED_WEIGHTS or channels % CHANNEL_BLOCK:
-            return _weighted_sum(shifted_slices(x, window, fill), weight.reshape(-1, channels), (x.ndim - 1,))
+            return weighted_sum(shifted_slices(x, window, fill), weight.reshape(-1, channels), (x.ndim - 1,))
         blocks = (channels // CHANNEL_BLOCK, CHANNEL_BLOCK)
         slices = shifted_slices(jnp.moveaxis(x.reshape(*x.shape[:-1], *blocks), -2, 1), window, fill, first_axis=2)
-        y = jax.lax.optimization_barrier(_weighted_sum(slices, weight.reshape(-1, *blocks), (1, x.ndim)))
+        y = jax.lax.optimization_barrier(weighted_sum(slices, weight.reshape(-1, *blocks), (1, x.ndim)))
         return jnp.moveaxis(y, 1, -2).reshape(len(x), *window.output, channels)
-
-
-def _weighted_sum(parts: list[Array], weights: Array, axes: tuple[int, ...]) -> Array:
-    """The sum of each part times its row of weights, which runs along these axes."""
-    terms = (
-        jax.lax.mul(part.astype(row.dtype), jax.lax.broadcast_in_dim(row, part.shape, axes))
-        for part, row in zip(parts, jnp.unstack(weights))
-    )
-    return functools.reduce(jax.lax.add, terms)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +82,7 @@ class ThinConv(ConvKernel):
         slices = shifted_slices(jnp.moveaxis(x, -1, 1).astype(dtype), window, fill, first_axis=2)
         planes = [plane for part in slices for plane in jnp.unstack(part, axis=1)]
         parts = [jax.lax.broadcast_in_dim(plane, shape, range(plane.ndim)) for plane in planes]
-        return _weighted_sum(parts, weight.astype(dtype).reshape(-1, shape[-1]), (x.ndim - 1,))
+        return weighted_sum(parts, weight.astype(dtype).reshape(-1, shape[-1]), (x.ndim - 1,))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,25 +101,34 @@ class PatchConv(ConvKernel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlicedMaxPool(ops.MaxPool):
-    """The maximum of shifted slices."""
+class StridedConv(ConvKernel):
+    """XLA's own convolution, without its slow gradient for strides."""
 
-    def __call__(self, x: Array) -> Array:
-        window = self.window(x.shape, self.kernel_shape)
-        window = dataclasses.replace(window, padding=tuple(self.full_padding(x.shape, window)))
-        slices = shifted_slices(x, window, -np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min)
-        return _first_maximum(*slices)
+    def accumulate(self, x: Array, weight: Array, fill: Array = 0) -> Array:
+        return self.convolve(x, weight).astype(accumulator(x.dtype))
 
 
-@jax.custom_jvp
-def _first_maximum(*values: Array) -> Array:
-    return functools.reduce(jax.lax.max, values)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _convolve(kernel: ConvKernel, x: Array, weight: Array) -> Array:
+    return kernel.accumulate(x, weight)
 
 
-@_first_maximum.defjvp
-def _first_maximum_jvp(values: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    # Quantized values tie often. As in the plain pool, the first of them gets the whole gradient.
-    largest, tangent = _first_maximum(*values), tangents[-1]
-    for value, other in zip(values[-2::-1], tangents[-2::-1]):
-        tangent = jax.lax.select(value == largest, other, tangent)
-    return largest, tangent
+@functools.partial(_convolve.defjvp, symbolic_zeros=True)
+def _convolve_jvp(kernel: ConvKernel, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    (x, weight), (x_tangent, weight_tangent) = primals, tangents
+    y, terms = _convolve(kernel, x, weight), []
+    if not isinstance(x_tangent, SymbolicZero):
+        terms.append(_input_tangent(kernel, x_tangent, weight).astype(y.dtype))
+    if not isinstance(weight_tangent, SymbolicZero):
+        by_product = PatchConv(**vars(kernel)) if isinstance(kernel, ThinConv) else kernel
+        terms.append(by_product.accumulate(x, weight_tangent))
+    return y, functools.reduce(jax.lax.add, terms) if terms else jnp.zeros_like(y)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _input_tangent(kernel: ConvKernel, tangent: Array, weight: Array) -> Array:
+    """The convolution, written as the transpose of its fast transpose, which is then what a backward pass runs."""
+    window = kernel.window(tangent.shape, weight.shape[:-2])
+    output = jax.ShapeDtypeStruct((len(tangent), *window.output, weight.shape[-1]), tangent.dtype)
+    backward = functools.partial(spread_back, weight=weight, window=window, shape=tangent.shape)
+    return jax.linear_transpose(backward, output)(tangent)[0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.backends.code import Code, split_parameters
-from jgraph.backends.convolution import PatchConv
+from jgraph.backends.convolution import PatchConv, StridedConv
 from jgraph.backends.kernels import recast
 from jgraph.backends.narrow import NarrowProduct, fastest_code_type, pack
 from jgraph.backends.simulation import Snap
@@ -76,7 +76,7 @@ def _use_winograd(draft: Draft, node: Node) -> Node | None:
 
 def _use_codes(draft: Draft, node: Node, code: Code, steps: Steps) -> Node | None:
     op, weight, bias = node.op, draft.constants[node.inputs[1]], draft.constants.get(node.input(2))
-    if isinstance(op, ops.Conv) and type(op) in (ops.Conv, PatchConv) and op.group == 1:
+    if isinstance(op, ops.Conv) and type(op) in (ops.Conv, PatchConv, StridedConv) and op.group == 1:
         kernel = recast(op, PatchConv, ops.Conv)
     elif op in (ops.MatMul(), ops.Gemm()) and weight.ndim == 2:
         kernel = None

@@ -5,8 +5,10 @@ from dataclasses import fields
 from typing import TypeVar
 
 from jgraph import ops
-from jgraph.backends.convolution import ConvKernel, DepthwiseConv, PatchConv, SlicedMaxPool, ThinConv
+from jgraph.backends.convolution import ConvKernel, DepthwiseConv, PatchConv, StridedConv, ThinConv
 from jgraph.backends.fusion import StagedSoftmax, store_shared
+from jgraph.backends.slices import SlicedMaxPool
+from jgraph.backends.transposed import PhasedConvTranspose
 from jgraph.ir import Graph, Node, Op
 from jgraph.passes.draft import Draft
 
@@ -53,7 +55,12 @@ def _cpu_kernel(graph: Graph, node: Node) -> Op:
         taps = math.prod(weight[:-2])
         if taps == 1 or taps * weight[-2] <= MOST_THIN_TERMS or (op.group > 1 and taps <= MOST_TAPS):
             return direct_kernel(op, weight)
-    if type(op) is ops.MaxPool and math.prod(op.kernel_shape) <= MOST_POOLED:
+        if max(op.strides, default=1) > 1:
+            return recast(op, StridedConv, ops.Conv)
+    if type(op) is ops.ConvTranspose and {op.group, *op.dilations} == {1}:
+        return recast(op, PhasedConvTranspose, ops.ConvTranspose)
+    # JAX's own pool has no gradient if it is dilated.
+    if type(op) is ops.MaxPool and (math.prod(op.kernel_shape) <= MOST_POOLED or max(op.dilations, default=1) > 1):
         return recast(op, SlicedMaxPool, ops.MaxPool)
     if type(op) is ops.Softmax:
         return StagedSoftmax(op.axis)

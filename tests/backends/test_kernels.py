@@ -1,0 +1,151 @@
+"""Each kernel against the op's plain lowering."""
+
+import jax
+import numpy as np
+import pytest
+
+from jgraph import backends, ops
+from jgraph.backends import freezing
+from jgraph.backends.kernels import direct_kernel
+from jgraph.backends.program import translate
+from jgraph.ir import Descriptor, evaluate
+from tests.backends.networks import kernel_names, normal, one_node, quantized_weight, round_trip, small_cnn, start
+from tests.support import run_ort, sqnr
+
+SAME = {"pads": (1, 1, 1, 1)}
+
+# The kernel, the op, a sample's shape and the weights' shape.
+CASES = [
+    ("DepthwiseConv", ops.Conv(group=6, **SAME), (6, 7, 8), (6, 1, 3, 3)),
+    ("DepthwiseConv", ops.Conv(group=4, strides=(2, 3), pads=(0, 2, 1, 0)), (4, 9, 11), (4, 1, 3, 2)),
+    ("DepthwiseConv", ops.Conv(group=3, dilations=(2,), auto_pad="SAME_LOWER"), (3, 9), (6, 1, 4)),
+    ("DepthwiseConv", ops.Conv(group=1152, strides=(2, 2), **SAME), (1152, 4, 5), (1152, 1, 3, 3)),
+    ("ThinConv", ops.Conv(strides=(2, 2), **SAME), (3, 10, 9), (8, 3, 3, 3)),
+    ("ThinConv", ops.Conv(strides=(3, 1, 2)), (1, 7, 3, 4), (2, 1, 2, 2, 1)),
+    ("PatchConv", ops.Conv(), (6, 4, 5), (7, 6, 1, 1)),
+    ("PatchConv", ops.Conv(strides=(2, 2), pads=(1, 0, 2, 0)), (6, 6, 6), (7, 6, 1, 1)),
+    ("PatchConv", ops.Conv(group=3, strides=(1, 2), **SAME), (6, 5, 5), (9, 2, 3, 2)),
+    ("StridedConv", ops.Conv(strides=(2, 2), pads=(3, 3, 3, 3)), (3, 12, 11), (20, 3, 7, 7)),
+    ("PhasedConvTranspose", ops.ConvTranspose(strides=(2, 2)), (4, 3, 5), (4, 3, 2, 2)),
+    (
+        "PhasedConvTranspose",
+        ops.ConvTranspose(strides=(2, 3), pads=(1, 0, 1, 2), output_padding=(1, 2)),
+        (4, 3, 5),
+        (4, 5, 3, 2),
+    ),
+    ("SlicedMaxPool", ops.MaxPool(kernel_shape=(3, 3), strides=(2, 2), ceil_mode=True, **SAME), (3, 8, 7), None),
+    ("StagedSoftmax", ops.Softmax(axis=1), (5, 4), None),
+]
+
+
+def derivatives(function, x):
+    """The value, a backward and a forward derivative."""
+    y, pull_back = jax.vjp(function, x)
+    tangent = jax.tree.map(lambda value: normal(*value.shape, seed=2), x)
+    return y, pull_back(normal(*y.shape, seed=1)), jax.jvp(function, (x,), (tangent,))[1]
+
+
+@pytest.mark.parametrize(("kernel", "op", "shape", "weight"), CASES, ids=[case[0] for case in CASES])
+def test_a_kernel_has_the_plain_values_and_derivatives(kernel, op, shape, weight):
+    builder, x = start(*shape)
+    inputs = {"x": normal(2, *shape)}
+    if weight:
+        inputs["w"], channels = normal(*weight), weight[isinstance(op, ops.ConvTranspose)]
+        builder.add(op, x, builder.input("w", Descriptor(weight, "float32")), normal(channels), name="y")
+    else:
+        builder.add(op, x, name="y")
+    graph = builder.build(["y"])
+    program = backends.lower(graph, device="cpu")
+    assert kernel in kernel_names(program)
+    found = backends.jit(lambda x: derivatives(lambda x: program.apply(program.params, x)["y"], x), "cpu")(inputs)
+    wanted = jax.jit(lambda x: derivatives(lambda x: evaluate(graph, x)["y"], x))(inputs)
+    for ours, plain in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(ours, plain, rtol=1e-5, atol=1e-5 * np.abs(plain).max())
+
+
+def test_a_dilated_pool_has_a_gradient_which_the_plain_one_lacks():
+    graph, x = one_node(ops.MaxPool(kernel_shape=(6, 6), dilations=(2, 1)), (1, 12, 6)), normal(1, 1, 12, 6)
+    y, pull_back = jax.vjp(backends.compile(graph, device="cpu"), x)
+    np.testing.assert_array_equal(y, run_ort(graph, x))
+    np.testing.assert_array_equal(pull_back(np.ones_like(y))[0], np.isin(x, y))
+
+
+def test_a_tie_in_a_pool_passes_the_gradient_once():
+    run = backends.compile(one_node(ops.MaxPool(kernel_shape=(2, 2)), (1, 2, 2)))
+    assert jax.grad(lambda x: run(x).sum())(np.ones((1, 1, 2, 2), np.float32)).ravel().tolist() == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("group", "weight"), [(1, (3, 3, 8, 5)), (1, (2, 2, 8, 5)), (8, (3, 3, 1, 8)), (2, (3, 1, 4, 6))]
+)
+def test_int8_kernels_sum_exactly_with_any_padding_value(group, weight):
+    random = np.random.default_rng(0)
+    x, weight = (random.integers(-128, 128, shape).astype(np.int8) for shape in ((2, 5, 6, 8), weight))
+    kernel = direct_kernel(ops.Conv(layout="channels_last", group=group, **SAME), weight.shape)
+    padded = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=-7).astype(np.float32)
+    wanted = ops.Conv(layout="channels_last", group=group)(padded, weight.astype(np.float32))
+    found = jax.jit(kernel.accumulate)(x, weight, np.int8(-7))
+    assert found.dtype == np.int32
+    np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "pads", "batch"), [((14, 15), (1, 1, 1, 1), 2), ((10, 12), (0, 2, 0, 0), 3), ((7, 8), (1, 1, 1, 1), 1)]
+)
+def test_winograd_equals_the_plain_convolution(sizes, pads, batch):
+    graph = one_node(ops.Conv(pads=pads), (32, *sizes), normal(40, 32, 3, 3), normal(40))
+    run, x = backends.compile(graph, device="cpu"), normal(batch, 32, *sizes)
+    assert "WinogradConv" in kernel_names(run.program.frozen)
+    assert sqnr(run_ort(graph, x), run(x)) > 100
+
+
+def quantized_layer(op, shape, weight, axis, zero_point, greatest=127, storage="int8"):
+    builder, x = start(*shape)
+    x = round_trip(builder, x, 4 / np.iinfo(zero_point.dtype).max, zero_point)
+    bias = () if isinstance(op, ops.MatMul) else (normal(weight[axis]),)
+    return builder.build(
+        [builder.add(op, x, quantized_weight(builder, normal(*weight), axis, storage, greatest), *bias)]
+    )
+
+
+@pytest.mark.parametrize("code_type", ["int8", "bfloat16"])
+@pytest.mark.parametrize(
+    ("op", "shape", "weight", "axis"),
+    [
+        (ops.Conv(strides=(2, 2), **SAME), (64, 7, 7), (64, 64, 3, 3), 0),
+        (ops.MatMul(), (5, 80), (80, 64), 1),
+        (ops.Gemm(transB=True), (80,), (64, 80), 0),
+    ],
+    ids=["Conv", "MatMul", "Gemm"],
+)
+def test_products_of_codes_equal_float_products_at_every_width(monkeypatch, code_type, op, shape, weight, axis):
+    monkeypatch.setattr(freezing, "fastest_code_type", lambda: code_type)
+    x, keys = normal(16, *shape), set()
+    widths = [
+        (np.uint8(100), 127, "int8"),
+        (np.int8(-3), 7, "int4"),
+        (np.int16(0), 127, "int8"),
+        (np.uint8(0), 999, "int16"),
+    ]
+    for zero_point, greatest, storage in widths:
+        graph = quantized_layer(op, shape, weight, axis, zero_point, greatest, storage)
+        run = backends.compile(graph, device="cpu")
+        frozen = run.program.frozen
+        (layer,) = (node for node in frozen.key.graph.nodes if node.op.name == "NarrowProduct")
+        assert frozen.params[layer.inputs[-1]][0] == (zero_point.itemsize == 1 and greatest < 128)
+        # Changed parameters take the plain kernels, after the same rounding of the input.
+        assert sqnr(run.apply(jax.tree.map(np.asarray, run.params), x), run(x)) > 110
+        keys.add(frozen.key)
+    assert len(keys) == 1
+
+
+def test_a_gpu_gets_plain_ops_with_channels_last_at_full_precision():
+    graph, x = small_cnn(), normal(2, 3, 12, 12)
+    code, params = translate(graph, graph.outputs, (), "gpu", integer=False)
+    convolutions = [node.op for node in code.graph.nodes if isinstance(node.op, ops.Conv)]
+    assert [(type(op), op.layout) for op in convolutions] == [(ops.Conv, "channels_last")] * 3
+    run = jax.jit(code.apply)
+    assert run.lower(params, {"x": x}).as_text().count("HIGHEST") == 2 * 4
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert "HIGHEST" not in run.lower(params, {"x": x}).as_text()
+    assert sqnr(run_ort(graph, x), run(params, {"x": x})["logits"]) > 110
