@@ -1,11 +1,16 @@
 """Builds small quantized graphs by hand, in the form that the quantizer gives them."""
 
+import platform
+
 import ml_dtypes
 import numpy as np
+import pytest
 
 from jgraph import ops
 from jgraph.ir import Descriptor, GraphBuilder
 from jgraph.numerics import Format
+
+needs_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="integer mode follows x86")
 
 
 class QdqBuilder(GraphBuilder):

@@ -7,8 +7,9 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.backends.integer import tables
+from jgraph.backends.integer.float_ops import in_runtime_order
 from jgraph.backends.integer.layers import add_layer
-from jgraph.backends.integer.optimizer import as_optimized, quantizes_activations
+from jgraph.backends.integer.optimizer import as_optimized, is_folded, quantizes_activations
 from jgraph.backends.integer.reductions import CodeAveragePool, CodeGlobalAveragePool, CodeSoftmax
 from jgraph.backends.integer.rounding import ExactDequantize, ExactDynamicQuantize, ExactQuantize
 from jgraph.backends.integer.tables import Grid, Lookup, PairLookup, all_codes
@@ -31,7 +32,7 @@ def has_integer_kernels(graph: Graph) -> bool:
 def lower_integer(graph: Graph) -> Graph:
     """A graph that computes what the target does. Its spatial kernels run only once their channels are last."""
     graph, plan = as_optimized(graph)
-    lowering = _Lowering(graph)
+    lowering = _Lowering(graph, ordered=bool(plan))
     for node in graph.nodes:
         lowering.add(node, plan.get(node.name))
     return lowering.draft.build(graph.outputs)
@@ -57,8 +58,8 @@ class _Lowering:
     A chain of elementwise ops from one tensor of codes to another, such as a SiLU, becomes a single lookup.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.draft = graph, Draft.of(graph)
+    def __init__(self, graph: Graph, ordered: bool) -> None:
+        self.graph, self.draft, self.ordered = graph, Draft.of(graph), ordered
         self.coded: dict[str, Coded] = {}
         self.tabled: dict[str, Tabled] = {}
 
@@ -77,7 +78,9 @@ class _Lowering:
         elif not op.reads_values and node.input(0) in self.coded:
             draft.swap(node, op, self.coded[node.inputs[0]].codes, *node.inputs[1:])
         else:
-            draft.append(node)
+            ordered = self.ordered and not self.graph.constants.keys() >= {*node.inputs}
+            packed = is_folded(self.graph, node.input(1))
+            draft.swap(node, in_runtime_order(self.graph, node, packed) if ordered else op, *node.inputs)
             self._follow(node)
 
     def _fuse(self, node: Node, fusion: Fusion) -> None:

@@ -10,6 +10,7 @@ from jgraph import numerics, ops
 from jgraph.ir import Graph, GraphBuilder, Node, Op
 from jgraph.ir.range_rules import NotQuantized
 from jgraph.numerics.arrays import Array
+from jgraph.ops.base import along
 from jgraph.passes.rewrite import rewrite
 from jgraph.passes.unsigned import is_lone_pair, to_unsigned
 from jgraph.targets import ONNXRUNTIME
@@ -36,16 +37,55 @@ def as_optimized(graph: Graph) -> tuple[Graph, dict[str, Fusion]]:
     spelling = foreign_spelling(graph)
     if spelling != QDQ:
         graph = graph if spelling == OPERATORS else to_unsigned(graph)
-        return graph, fusions(graph, ONNXRUNTIME)
+        plan = fusions(graph, ONNXRUNTIME)
+        return _with_scaled_filters(graph, plan), plan
     for rule in (_merge_pairs, _make_gemm, _quantize_constants, _quantize_rows):
         graph = rewrite(graph, functools.partial(rule, graph))
     graph = to_unsigned(graph, functools.partial(is_lone_pair, graph))
-    return graph, {
+    plan = {
         name: fusion
         for name, fusion in fusions(graph, ONNXRUNTIME).items()
         if not (end := fusion.output)
         or not any(code_bounds(graph, node, end) for node in way_to(graph, graph.node(name).output, end))
     }
+    return _with_scaled_filters(graph, plan), plan
+
+
+def is_folded(graph: Graph, tensor: str) -> bool:
+    """Whether the runtime holds a tensor as a float constant. jgraph's export has it fold a float layer's weights."""
+    source = graph.producer(tensor)
+    if source and isinstance(source.op, ops.Dequantize) and foreign_spelling(graph) != QDQ:
+        return graph.constants.keys() >= {*source.inputs}
+    return tensor in graph.constants
+
+
+def _with_scaled_filters(graph: Graph, plan: dict[str, Fusion]) -> Graph:
+    """A constant per channel that multiplies a float Conv goes into its weights, which are rounded again."""
+
+    def value(tensor: str) -> np.ndarray:
+        source = graph.producer(tensor)
+        return source.op(*(graph.constants[name] for name in source.inputs)) if source else graph.constants[tensor]
+
+    def scaled_layer(node: Node) -> Node | None:
+        layer, factor = graph.producer(node.input(0)), graph.constants.get(node.input(1))
+        if not isinstance(node.op, ops.Mul) or layer is None or factor is None or layer.name in plan:
+            return None
+        if not isinstance(layer.op, ops.Conv) or graph.sole_consumer(layer.output) is None:
+            return None
+        shape = graph.descriptors[layer.output].shape
+        per_channel = [size if axis == layer.op.channel_axis % len(shape) else 1 for axis, size in enumerate(shape)]
+        fits = not factor.ndim or [1] * (len(shape) - factor.ndim) + list(factor.shape) == per_channel
+        return layer if fits and all(is_folded(graph, name) for name in layer.inputs[1:]) else None
+
+    def scale(builder: GraphBuilder, node: Node) -> Node | None:
+        if (layer := scaled_layer(node)) is None:
+            return None
+        factor, (weight, *bias) = graph.constants[node.inputs[1]].reshape(-1), map(value, layer.inputs[1:])
+        weight = weight * along(factor, layer.op.weight_axis(1, weight.ndim) or 0, weight.ndim)
+        operands = (layer.inputs[0], weight, *(each * factor for each in bias))
+        return builder.add_node(layer.op, *operands, name=layer.name, outputs=node.outputs)
+
+    return rewrite(graph, scale) if plan and any(map(scaled_layer, graph.nodes)) else graph
 
 
 def quantizes_activations(graph: Graph, node: Node) -> bool:
@@ -103,7 +143,13 @@ def _merge_pairs(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None
         return None
     grids = [(scale.item(), zero_point.item(), zero_point.dtype) for scale, zero_point in parameters]
     dtype = grids[0][2]
-    if grids[0] != grids[1] or grids[2] != grids[3] or grids[1] == grids[2] or dtype != grids[2][2] or dtype.kind not in "iu":
+    if (
+        grids[0] != grids[1]
+        or grids[2] != grids[3]
+        or grids[1] == grids[2]
+        or dtype != grids[2][2]
+        or dtype.kind not in "iu"
+    ):
         return None
     least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
     lows, highs = zip(*(numerics.dequantize(np.array([least, greatest]), *pair) for pair in parameters[1:3]))

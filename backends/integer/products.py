@@ -42,7 +42,9 @@ class ConvSums(ops.Conv):
     def __call__(self, x: Array, weight: Array, x_zero_point: Array, zero_point: Array = None) -> Array:  # type: ignore[override]
         kernel = direct_kernel(recast(self, ops.Conv, ops.Conv), weight.shape)
         # The other kernels multiply value by value, which is faster in float.
-        dtype = np.int8 if isinstance(kernel, PatchConv) or math.prod(weight.shape[:-1]) > MOST_FLOAT_TERMS else np.float32
+        dtype = (
+            np.int8 if isinstance(kernel, PatchConv) or math.prod(weight.shape[:-1]) > MOST_FLOAT_TERMS else np.float32
+        )
 
         def multiply(weight: Array) -> Array:
             return kernel.accumulate(signed(x).astype(dtype), weight.astype(dtype), signed(x_zero_point))

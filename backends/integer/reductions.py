@@ -10,9 +10,10 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.backends.convolution import shifted_slices
+from jgraph.backends.integer.floats import sum_in_order
 from jgraph.backends.integer.rounding import ExactDequantize, divide, to_codes
 from jgraph.backends.integer.tables import look_up
-from jgraph.numerics.arrays import Array
+from jgraph.numerics.arrays import Array, divide_exactly
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,8 @@ class CodeAveragePool(ops.AveragePool):
             return CodeGlobalAveragePool(layout=self.layout)(x, x_scale, x_zero_point, scale, zero_point)
         window = replace(window, padding=tuple(self.full_padding(x.shape, window)))
         total = functools.reduce(jnp.add, shifted_slices(ExactDequantize()(x, x_scale, x_zero_point), window))
-        codes = divide(divide(total, self.counts(x.shape)), scale) + zero_point.astype(np.float32)
+        counts = np.float32(math.prod(window.kernel)) if self.count_include_pad else self.counts(x.shape)
+        codes = divide(divide(total, counts), scale) + zero_point.astype(np.float32)
         return to_codes(codes, jnp.zeros_like(zero_point))
 
 
@@ -47,11 +49,14 @@ class CodeSoftmax(ops.Softmax):
 
     def __call__(self, x: Array, zero_point: Array) -> Array:  # type: ignore[override]
         # The exponentials are as large as they can be without their sum overflowing.
-        headroom = max(math.log(np.finfo(np.float32).max / np.float32(x.shape[self.axis])) - 5, 0) / self.x_scale
+        share = np.finfo(np.float32).max / np.float32(x.shape[self.axis])
+        headroom = (float(np.float32(math.log(share))) - 5) / self.x_scale
         table = np.exp((np.arange(-255, 1) + headroom) * self.x_scale).astype(np.float32)
         x = x.astype(np.int32)
         powers = look_up(table, x - x.max(self.axis, keepdims=True) + 255)
-        terms = jnp.moveaxis(powers, self.axis, 0)
-        total, _ = jax.lax.scan(lambda total, term: (total + term, None), terms[0], terms[1:])
-        steps = np.floor(np.float32(1) / np.float32(self.scale))
-        return to_codes(divide(powers * steps, jnp.expand_dims(total, self.axis)), zero_point)
+        total = jnp.expand_dims(sum_in_order(jnp.moveaxis(powers, self.axis, 0)), self.axis)
+        whole = jnp.asarray(np.floor(np.float32(1) / np.float32(self.scale)))
+        with jax.enable_x64(True):
+            powers, whole, total = (value.astype(np.float64) for value in (powers, whole, total))
+            steps = jnp.rint(divide_exactly(powers * whole, total)).astype(np.float32)
+        return to_codes(steps, zero_point)

@@ -30,8 +30,8 @@ def divide(x: Array, divisor: Array) -> Array:
 
 
 def rounded(product: Array) -> Array:
-    """A product as a float32 of its own. No compiler fuses a sum with it across the minimum."""
-    return namespace(product).minimum(product, np.finfo(np.float32).max)
+    """A product as a float32 of its own. No compiler fuses a sum with it across the choice."""
+    return product if namespace(product) is np else jnp.where(product == product, product, np.float32(np.nan))
 
 
 def to_codes(steps: Array, zero_point: Array) -> Array:

@@ -7,20 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import numerics, ops
+from jgraph.backends.integer.float_ops import Stepwise, is_followed
+from jgraph.backends.integer.floats import fused
 from jgraph.ir import Op
 from jgraph.ir.evaluator import fold
 from jgraph.ir.range_rules import NotQuantized
 from jgraph.numerics.arrays import Array
 from jgraph.ops.base import Elementwise
 from jgraph.passes.layout_rules import Inputs, Order, Reordered, reorder
-
-# The rational approximation of the logistic function in Eigen and ONNX Runtime, in x² with the highest power first.
-_LOGISTIC_REACH = 18
-_NUMERATOR = (4.37031012579801e-11, 1.15627324459942e-7, 6.08574864600143e-5, 8.51377133304701e-3, 0.248287947061529)
-_DENOMINATOR = (
-    *(6.10247389755681e-13, 5.76102136993427e-9, 6.29106785017040e-6),
-    *(1.70198817374094e-3, 0.116817656904453, 0.993151921023180),
-)
 
 
 class Grid(NamedTuple):
@@ -46,12 +40,12 @@ def all_codes(dtype: np.dtype) -> np.ndarray:
     return np.arange(256, dtype=np.uint8).view(dtype)
 
 
-def add(a: np.ndarray, b: np.ndarray, grids: list[Grid], one_b: bool = False) -> np.ndarray:
-    """QLinearAdd. `one_b` is its loop for a row that meets a single value."""
+def add(a: np.ndarray, b: np.ndarray, grids: list[Grid]) -> np.ndarray:
+    """QLinearAdd."""
     (a_scale, a_zero), (b_scale, b_zero), (scale, zero) = ((s, z.astype(np.float32)) for s, z in grids)
     a_ratio, b_ratio = a_scale / scale, b_scale / scale
-    fixed = zero - _fused(a_zero, a_ratio, b_ratio * b_zero)
-    return grids[2].saturate(_fused(a, a_ratio, _fused(b, b_ratio, fixed)))
+    fixed = zero - fused(a_zero, a_ratio, b_ratio * b_zero)
+    return grids[2].saturate(fused(a, a_ratio, fused(b, b_ratio, fixed)))
 
 
 def multiply(a: np.ndarray, b: np.ndarray, grids: list[Grid]) -> np.ndarray:
@@ -62,36 +56,10 @@ def multiply(a: np.ndarray, b: np.ndarray, grids: list[Grid]) -> np.ndarray:
 
 def in_float(op: Op, *inputs: np.ndarray) -> np.ndarray:
     """An elementwise op as the runtime computes it, or else correctly rounded."""
-    x = inputs[0]
-    match op:
-        case ops.Sigmoid():
-            return _logistic(x)
-        case ops.Silu():
-            return x * _logistic(x)
-        case ops.HardSigmoid():
-            return np.clip(x * np.float32(op.alpha) + np.float32(op.beta), 0, 1)
-        case ops.HardSwish():
-            return x * in_float(ops.HardSigmoid(1 / 6), x)
-        case ops.LeakyRelu():
-            return np.where(x < 0, x * np.float32(op.alpha), x)
+    if is_followed(op):
+        with np.errstate(all="ignore"):
+            return np.asarray(Stepwise(op)(*inputs))
     return fold(op, [value.astype(np.float64) for value in inputs])[0].astype(np.float32)
-
-
-def _fused(a: Array, b: Array, c: Array) -> np.ndarray:
-    """`a * b + c`, without rounding the product."""
-    return (np.float64(a) * np.float64(b) + np.float64(c)).astype(np.float32)
-
-
-def _logistic(x: np.ndarray) -> np.ndarray:
-    x = np.clip(x, -_LOGISTIC_REACH, _LOGISTIC_REACH)
-
-    def polynomial(coefficients: tuple[float, ...]) -> np.ndarray:
-        total = np.zeros_like(x)
-        for coefficient in coefficients:
-            total = _fused(total, x * x, np.float32(coefficient))
-        return total
-
-    return np.clip(polynomial(_NUMERATOR) * x / polynomial(_DENOMINATOR) + np.float32(0.5), 0, 1)
 
 
 def look_up(table: Array, index: Array) -> Array:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from jgraph import backends, formats
-from jgraph.analysis.evaluation import decibels
 from jgraph.analysis.runtime import LayerKernel, Session, layer_kernels, median_seconds
+from jgraph.analysis.scores import decibels
 from jgraph.data import batches
 from jgraph.errors import FileError, GraphError
 from jgraph.ir import Graph
@@ -118,14 +118,17 @@ def check_export(
         first, samples = first or batch, samples + batch.size
         own, theirs = run(batch.inputs), session.run(batch.inputs)
         for name in dict.fromkeys(graph.outputs):
-            tallies[name].add(name, np.asarray(own[name] if isinstance(own, dict) else own), theirs[name])
+            value = np.asarray(own[name] if isinstance(own, dict) else own)
+            tallies[name].add(name, batch.trim(value), batch.trim(theirs[name]))
     assert first is not None
     with tempfile.TemporaryDirectory() as folder:
         layers = layer_kernels(graph, path, Path(folder))
         sessions = [session] if reference is None else [session, _float_session(reference, graph, Path(folder))]
         seconds, *reference_seconds = median_seconds(sessions, first.inputs)
     distances = {name: tally.distance() for name, tally in tallies.items()}
-    return ExportCheck(session.runtime, samples, distances, layers, first.size, seconds, next(iter(reference_seconds), None))
+    return ExportCheck(
+        session.runtime, samples, distances, layers, first.size, seconds, next(iter(reference_seconds), None)
+    )
 
 
 def _float_session(reference: Graph | str | os.PathLike[str], graph: Graph, folder: Path) -> Session:

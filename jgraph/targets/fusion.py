@@ -8,6 +8,7 @@ from jgraph import ops
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped
 from jgraph.numerics import Format, quantize
+from jgraph.targets.spelling import foreign_spelling
 from jgraph.targets.target import Target
 
 # The export widens these to 8 bits, which the kernels take.
@@ -55,8 +56,8 @@ def fuse(graph: Graph, node: Node, target: Target) -> Fusion | str:
         return "its scales are not constant"
     if isinstance(node.op, ops.Conv) and (fault := _filter_fault(graph, node, inputs[1], dynamic)):
         return fault
-    if not kernel.dilated and max(getattr(node.op, "dilations", ()), default=1) > 1:
-        return "its window is dilated"
+    if isinstance(node.op, ops.AveragePool) and (fault := _window_fault(graph, node.op)):
+        return fault
     bias = _integer_bias(graph, node, inputs, target) if kernel.weighted and not dynamic else None
     activations = inputs[:1] if kernel.weighted else inputs
     output = quantizer(graph, node.output, target)
@@ -160,6 +161,14 @@ def _filter_fault(graph: Graph, node: Node, weight: Node, dynamic: bool) -> str:
         return "its weight is not a constant"
     uneven = len(set(graph.constants[weight.inputs[2]].flat)) > 1
     return "its weight has more than one zero point" if dynamic and uneven else ""
+
+
+def _window_fault(graph: Graph, op: ops.AveragePool) -> str:
+    if max(op.dilations, default=1) > 1:
+        return "its window is dilated"
+    # Another tool's file gets the kernel all the same.
+    miscounts = op.ceil_mode and op.count_include_pad and not foreign_spelling(graph)
+    return "the kernel would count positions beyond the padding" if miscounts else ""
 
 
 def _integer_bias(graph: Graph, node: Node, inputs: list[Node], target: Target) -> Node | None:

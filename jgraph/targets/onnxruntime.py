@@ -13,7 +13,7 @@ ONNXRUNTIME = Target(
         "Add": Kernel(),
         "Mul": Kernel(),
         "Concat": Kernel(),
-        "AveragePool": Kernel(dilated=False),
+        "AveragePool": Kernel(),
         "GlobalAveragePool": Kernel(),
         "Sigmoid": Kernel(),
         "LeakyRelu": Kernel(),

@@ -12,13 +12,11 @@ class Kernel:
         weighted: Input 1 is a constant weight, and input 2 an int32 bias.
         float_output: It also runs when no Quantize follows.
         dynamic: It also runs on an input that is quantized at run time, and then gives floats.
-        dilated: It takes a dilated window.
     """
 
     weighted: bool = False
     float_output: bool = False
     dynamic: bool = False
-    dilated: bool = True
 
 
 @dataclass(frozen=True, eq=False)

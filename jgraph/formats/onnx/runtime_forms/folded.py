@@ -71,5 +71,7 @@ def define_folded(model: ModelProto, graph: Graph) -> None:
         if proto.name in names:
             proto.domain = DOMAIN
     if names:
-        model.functions.append(parser.parse_function(_FUNCTION.format(domain=DOMAIN, opset=model.opset_import[0].version)))
+        model.functions.append(
+            parser.parse_function(_FUNCTION.format(domain=DOMAIN, opset=model.opset_import[0].version))
+        )
         model.opset_import.append(helper.make_opsetid(DOMAIN, 1))

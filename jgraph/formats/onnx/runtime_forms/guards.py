@@ -41,12 +41,16 @@ def guarded_inputs(graph: Graph, plan: Mapping[str, Fusion]) -> set[tuple[str, s
 def keeps_dequantize(graph: Graph, node: Node) -> bool:
     """Whether a float layer's weights stay behind a standard DequantizeLinear, for runtimes with 16-bit or fp8 kernels."""
     source = _activation_source(graph, node.input(0))
-    return bool(source and code_type(graph, source) not in ONNXRUNTIME.code_types) and not _is_fused_wrongly(graph, node)
+    return bool(source and code_type(graph, source) not in ONNXRUNTIME.code_types) and not _is_fused_wrongly(
+        graph, node
+    )
 
 
 def _activation_source(graph: Graph, tensor: str) -> Node | None:
     source = _origin(graph, tensor)
-    return source if source and isinstance(source.op, ops.Dequantize) and source.inputs[0] not in graph.constants else None
+    return (
+        source if source and isinstance(source.op, ops.Dequantize) and source.inputs[0] not in graph.constants else None
+    )
 
 
 def _origin(graph: Graph, tensor: str) -> Node | None:

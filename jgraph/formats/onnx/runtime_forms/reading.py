@@ -20,7 +20,15 @@ _WIDER = {
     TensorProto.UINT2: TensorProto.UINT8,
     TensorProto.UINT4: TensorProto.UINT8,
 }
-_OPERATOR_PREFIXES = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+_OPERATOR_PREFIXES = (
+    "QLinear",
+    "QGemm",
+    "ConvInteger",
+    "MatMulInteger",
+    "MatMulNBits",
+    "DynamicQuantizeMatMul",
+    "DynamicQuantizeLSTM",
+)
 
 
 def plain_nodes(model: ModelProto) -> Sequence[NodeProto]:

@@ -31,7 +31,9 @@ class _Speller:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.plan = graph, fusions(graph, ONNXRUNTIME)
         self.guarded = guarded_inputs(graph, self.plan)
-        self.fused = {source.name for fusion in self.plan.values() for source in (*fusion.inputs, fusion.bias) if source}
+        self.fused = {
+            source.name for fusion in self.plan.values() for source in (*fusion.inputs, fusion.bias) if source
+        }
         kept = (node for node in graph.nodes if node.name not in self.plan and keeps_dequantize(graph, node))
         sources = (dequantizer(graph, name, ONNXRUNTIME) for node in kept for name in node.inputs)
         self.standard = self.fused | {source.name for source in sources if source}
@@ -74,7 +76,9 @@ class _Speller:
             return _integer_convolution(builder, node, fusion)
         if ONNXRUNTIME.kernels[node.op.name].weighted and node.input(2) and fusion.bias is None:
             # The runtime would leave this layer in float, or quantize its bias.
-            product = builder.add(node.op, *node.inputs[:2], name=node.name, output=builder.fresh(f"{node.name}/product"))
+            product = builder.add(
+                node.op, *node.inputs[:2], name=node.name, output=builder.fresh(f"{node.name}/product")
+            )
             return _finish(builder, node, ops.Add(), product, node.inputs[2])
         if fusion.output is None or _leads_straight_to(self.graph, node.output, fusion.output):
             return builder.append(node)
@@ -136,7 +140,11 @@ def _integer_convolution(builder: GraphBuilder, node: Node, fusion: Fusion) -> N
     """The runtime fuses no Conv without a Quantize after it. Its ConvInteger is fast, and exact, for uint8 weights."""
     source, weight = fusion.inputs
     step = functools.partial(_step, builder, node)
-    x = step(ops.Quantize(), node.inputs[0], *source.inputs[1:]) if source.output != node.inputs[0] else source.inputs[0]
+    x = (
+        step(ops.Quantize(), node.inputs[0], *source.inputs[1:])
+        if source.output != node.inputs[0]
+        else source.inputs[0]
+    )
     codes, scale, zero_point = weight.inputs
     shift = np.int16(0 if builder.descriptors[codes].dtype.name.startswith("u") else 128)
     unsigned = step(ops.Cast("uint8"), step(ops.Add(), step(ops.Cast("int16"), codes), shift))
@@ -148,7 +156,9 @@ def _integer_convolution(builder: GraphBuilder, node: Node, fusion: Fusion) -> N
     terms = step(ops.Cast("float32"), sums), factors
     if not node.input(2):
         return _finish(builder, node, ops.Mul(), *terms)
-    return _finish(builder, node, ops.Add(), step(ops.Mul(), *terms), step(ops.Reshape(), node.inputs[2], along_channels))
+    return _finish(
+        builder, node, ops.Add(), step(ops.Mul(), *terms), step(ops.Reshape(), node.inputs[2], along_channels)
+    )
 
 
 def _step(builder: GraphBuilder, node: Node, op: Op, *inputs: Operand) -> str:

@@ -1,0 +1,161 @@
+"""The ops that ONNX Runtime leaves in float between integer ones, with its order of steps and sums."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgraph import ops
+from jgraph.backends.convolution import shifted_slices
+from jgraph.backends.integer import floats
+from jgraph.backends.integer.rounding import divide, rounded
+from jgraph.backends.kernels import MOST_TAPS, MOST_THIN_TERMS, recast
+from jgraph.ir import Graph, Node, Op
+from jgraph.ir.range_rules import Measured
+from jgraph.numerics.arrays import Array, namespace
+from jgraph.ops.base import Elementwise
+
+# How many terms the runtime sums before it adds them to the result: in 1×1 convolutions, and with packed weights.
+POINTWISE_TERMS, PACKED_TERMS = 128, 256
+UNROLLED_TERMS = 16
+
+_ELEMENTWISE = (ops.Mul, ops.Div, ops.Sigmoid, ops.Silu, ops.HardSigmoid, ops.HardSwish, ops.LeakyRelu)
+
+
+def is_followed(op: Op) -> bool:
+    """Whether `Stepwise` knows an elementwise op."""
+    return type(op) in _ELEMENTWISE or op == ops.Gelu()
+
+
+def in_runtime_order(graph: Graph, node: Node, constant_weight: bool) -> Op:
+    """A float node's op as the runtime computes it, or the op itself where that is not known."""
+    op, result = node.op, graph.descriptors[node.output]
+    if result.dtype != np.float32:
+        return op
+    if is_followed(op):
+        return Stepwise(op)
+    match op:
+        case ops.Softmax() if op.axis % result.ndim == result.ndim - 1:
+            return OrderedSoftmax()
+        case ops.LayerNormalization() if op.axis % result.ndim == result.ndim - 1:
+            return OrderedLayerNormalization(op.epsilon)
+        case ops.GlobalAveragePool():
+            return OrderedGlobalAveragePool(layout=op.layout)
+        case ops.MatMul() | ops.Gemm() if all(graph.descriptors[name].ndim > 1 for name in node.inputs[:2]):
+            return OrderedProduct(getattr(op, "transB", False), constant_weight)
+        case ops.Conv() if constant_weight:
+            shape = graph.descriptors[node.inputs[1]].shape
+            outputs, inputs, *kernel = (shape[axis] for axis in op.weight_order(len(shape)))
+            if op.group == 1 or (inputs == 1 and outputs == op.group and math.prod(kernel) <= MOST_TAPS):
+                return recast(op, OrderedConv, ops.Conv)
+    return op
+
+
+@dataclass(frozen=True)
+class Stepwise(Elementwise):
+    """An elementwise op whose result is a float32 of its own, and is not fused into the next sum."""
+
+    op: Op
+    ranges = Measured()
+
+    def __call__(self, x: Array, other: Array = None) -> Array:
+        match op := self.op:
+            case ops.Mul():
+                return rounded(x * other)
+            case ops.Div():
+                return divide(x, other)
+            case ops.Sigmoid():
+                return floats.sigmoid(x)
+            case ops.Silu():
+                return rounded(x * floats.sigmoid(x))
+            case ops.HardSigmoid():
+                return floats.hard_sigmoid(x, op.alpha, op.beta)
+            case ops.HardSwish():
+                return rounded(x * floats.hard_sigmoid(x, 1 / 6, 0.5))
+            case ops.LeakyRelu():
+                return namespace(x).where(x < 0, x * np.float32(op.alpha), x)
+        return floats.gelu(x)
+
+
+class OrderedSoftmax(Op):
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        return floats.softmax(x)
+
+
+@dataclass(frozen=True)
+class OrderedLayerNormalization(Op):
+    epsilon: float
+    ranges = Measured()
+
+    def __call__(self, x: Array, scale: Array, bias: Array = None) -> Array:
+        return floats.layer_normalization(x, scale, bias, self.epsilon)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrderedGlobalAveragePool(ops.GlobalAveragePool):
+    """With channels last."""
+
+    def __call__(self, x: Array) -> Array:
+        positions = jnp.moveaxis(x.reshape(len(x), -1, x.shape[-1]), 1, 0)
+        mean = divide(floats.sum_in_order(positions), np.float32(len(positions)))
+        return jnp.expand_dims(mean, self.spatial_axes(x.ndim))
+
+
+@dataclass(frozen=True)
+class OrderedProduct(Op):
+    """A MatMul or Gemm. XLA sums each short run of terms from first to last, as the runtime does."""
+
+    transposed: bool
+    packed: bool
+    ranges = Measured()
+
+    def __call__(self, a: Array, b: Array, bias: Array = None) -> Array:
+        b = b.T if self.transposed else b
+        # Other weights are copied in panels of 128 × 128 values, which are longer if they are narrower.
+        run = PACKED_TERMS if self.packed else 128 * 128 // min(max(1 << (b.shape[-1] - 1).bit_length(), 16), 128)
+        parts = [a[..., at : at + run] @ b[..., at : at + run, :] for at in range(0, max(a.shape[-1], 1), run)]
+        return functools.reduce(jnp.add, parts if bias is None else [bias, *parts])
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrderedConv(ops.Conv):
+    """With channels last. Blocks of input channels are summed apart, tap by tap, and the bias comes last."""
+
+    def __call__(self, x: Array, weight: Array, bias: Array = None) -> Array:
+        slices = shifted_slices(x, self.window(x.shape, weight.shape[:-2]))
+        inputs, lanes = weight.shape[-2], floats.vector_lanes()
+        weight = weight.reshape(len(slices), inputs, -1)
+        if self.group > 1:
+            return self.add_bias(floats.fused_sum(zip(slices, weight[:, 0])), bias)
+        if inputs < lanes and inputs * len(slices) <= MOST_THIN_TERMS:
+            planes = ([part[..., channel, None] for part in slices] for channel in range(inputs))
+            sums = (floats.fused_sum(zip(parts, weight[:, channel])) for channel, parts in enumerate(planes))
+            return self.add_bias(functools.reduce(jnp.add, sums), bias)
+        size = 1 if inputs < lanes else lanes if len(slices) > 1 or any(self.pads) else min(inputs, POINTWISE_TERMS)
+        patches = jnp.stack([part.reshape(-1, inputs).T for part in slices])
+        y = _sum_blocks(_in_blocks(patches, size), _in_blocks(weight, size))
+        return self.add_bias(y.reshape(*slices[0].shape[:-1], -1), bias)
+
+
+def _in_blocks(x: Array, size: int) -> Array:
+    """[taps, channels, n] as [blocks, terms, n], with zeros to fill the last block."""
+    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % size), (0, 0)])
+    return x.reshape(len(x), -1, size, x.shape[2]).swapaxes(0, 1).reshape(-1, len(x) * size, x.shape[2])
+
+
+def _sum_blocks(patches: Array, weights: Array) -> Array:
+    """The matrix product as loops, because XLA's own orders its terms by the shapes."""
+    zeros = jnp.zeros((patches.shape[-1], weights.shape[-1]), np.float32)
+
+    def add_term(total: Array, term: tuple[Array, Array]) -> tuple[Array, None]:
+        return floats.fused(term[0][:, None], term[1], total), None
+
+    def add_block(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + jax.lax.scan(add_term, zeros, block, unroll=UNROLLED_TERMS)[0], None
+
+    return jax.lax.scan(add_block, zeros, (patches, weights))[0]
