@@ -62,6 +62,19 @@ class ChannelMap:
         self.count, labels = connected_components(links, directed=False)
         self.tensors = {name: Channels(found.axis, labels[found.ids]) for name, found in self.tensors.items()}
 
+    def families(self, names: list[str]) -> list[list[str]]:
+        """These tensors, grouped so that those with a free channel in common are together."""
+        if not names:
+            return []
+        ids = [self.tensors[name].ids[self.tensors[name].ids != PINNED] for name in names]
+        owners = np.repeat(np.arange(len(names)), [len(part) for part in ids])
+        size = len(names) + self.count
+        links = coo_array((np.ones(len(owners)), (owners, len(names) + np.concatenate(ids))), shape=(size, size))
+        found: dict[int, list[str]] = {}
+        for name, label in zip(names, connected_components(links, directed=False)[1]):
+            found.setdefault(label, []).append(name)
+        return list(found.values())
+
     def _pin(self, tensor: str) -> None:
         if tensor in self.tensors:
             self._link(self.tensors[tensor].ids, PINNED)

@@ -13,20 +13,17 @@ import numpy as np
 from jgraph import ops
 from jgraph.ir import GraphBuilder, Node
 from jgraph.ir.range_rules import Clamped
-from jgraph.ir.report import FACTOR_STEP, Rescaling
+from jgraph.ir.report import Rescaling
 from jgraph.numerics.parameters import spread
 from jgraph.passes.fold_affine import output_channel_axis
 from jgraph.quantization.channels import PINNED, ChannelMap
+from jgraph.quantization.factors import Reach, choose_powers
 from jgraph.quantization.flow import saturations
 from jgraph.quantization.gates import Rescaled, is_gated
 from jgraph.quantization.placement import place
 from jgraph.quantization.plan import Plan
 from jgraph.quantization.recipe import FLOAT
 
-# The square root splits the unevenness between the activations and the next layer's weights. It also leaves room for
-# a channel that the calibration data happened to leave quiet.
-POWER = 0.5
-SMALLEST_RANGE = 1e-3
 # A rescaling that needs an op of its own must cut its tensor's rounding noise to this share.
 WORTHWHILE = 0.5
 
@@ -45,49 +42,32 @@ def channel_axes(plan: Plan, channels: ChannelMap) -> dict[str, int]:
 
 
 def equalize(plan: Plan, channels: ChannelMap, extremes: Mapping[str, np.ndarray]) -> Plan:
-    """The plan with its graph rescaled. `extremes` holds [2, channel] for each tensor of `channel_axes`."""
-    limits, axes = saturations(plan.graph), channel_axes(plan, channels)
-    relative = {name: _relative(np.clip(extremes[name], *limits[name])) for name in axes if name in extremes}
-    shared = np.zeros(channels.count)
-    for name, values in relative.items():
-        if name in channels.tensors:
-            np.maximum.at(shared, channels.tensors[name].ids, values)
-    powers = _powers(np.where(shared > 0, shared, 1))
-    powers[PINNED] = 0
-    for node in plan.graph.nodes:
+    """The plan with its graph rescaled. `extremes` is from `channel_extremes`, for the tensors of `channel_axes`."""
+    graph, limits, axes = plan.graph, saturations(plan.graph), channel_axes(plan, channels)
+    reaches = {name: Reach.of(np.clip(extremes[name], *limits[name])) for name in axes if name in extremes}
+    powers = np.zeros(channels.count, int)
+    for family in channels.families([name for name in reaches if name in channels.tensors]):
+        members = [(reaches[name], channels.tensors[name].ids) for name in family]
+        ids, chosen, gain = choose_powers(members)
         # A sigmoid can read plain codes, but rescaled ones must be scaled back first.
-        if isinstance(node.op, ops.Silu) and node.output in channels.tensors:
-            ids = channels.tensors[node.output].ids
-            powers[ids] *= _is_worthwhile(powers[ids])
-    folded = {
-        name: (found.axis, powers[found.ids]) for name, found in channels.tensors.items() if powers[found.ids].any()
-    }
-    smoothed = {
-        name: (axis, _powers(relative[name]))
-        for name, axis in _smoothable(plan, channels).items()
-        if name not in folded and name in relative and axes[name] == axis and _is_worthwhile(_powers(relative[name]))
-    }
+        costs_an_op = any(isinstance(node.op, ops.Silu) for name in family for node in graph.consumers(name))
+        powers[ids] = chosen * (gain < WORTHWHILE or not costs_an_op)
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Clip) and node.output in reaches and node.output in channels.tensors:
+            limit = reaches[node.output].largest_powers(node.op.ranges.low, node.op.ranges.high)
+            np.minimum.at(powers, channels.tensors[node.output].ids, limit)
+    folded = {name: (found.axis, powers[found.ids]) for name, found in channels.tensors.items()}
+    folded = {name: how for name, how in folded.items() if how[1].any()}
+    smoothed = {}
+    for name, axis in _smoothable(plan, channels).items():
+        if name not in folded and name in reaches and axes[name] == axis:
+            _, chosen, gain = choose_powers([(reaches[name], PINNED + 1 + np.arange(graph.descriptors[name].shape[axis]))])
+            smoothed |= {name: (axis, chosen)} if gain < WORTHWHILE else {}
     if not folded and not smoothed:
         return plan
     result = place(_Rescaler(plan, channels, folded, smoothed).run())
     count = sum(name in result.sites for name in result.rescaled)
     return result.noting(f"Equalized the channels of {count} activations.")
-
-
-def _relative(extremes: np.ndarray) -> np.ndarray:
-    """How much of the tensor's range each channel needs."""
-    reach = np.maximum(extremes * [[-1], [1]], 0)
-    widest = reach.max(1, keepdims=True)
-    # A side that takes few of the codes, like the dip of a SiLU, may grow at little cost.
-    return np.maximum((reach / np.maximum(widest, widest.max() / 4 + 1e-30)).max(0), SMALLEST_RANGE)
-
-
-def _powers(relative: np.ndarray) -> np.ndarray:
-    return np.rint(POWER * np.log(relative) / np.log(FACTOR_STEP)).astype(int)
-
-
-def _is_worthwhile(powers: np.ndarray) -> bool:
-    return bool(np.mean(FACTOR_STEP ** (2 * powers)) < WORTHWHILE)
 
 
 def _smoothable(plan: Plan, channels: ChannelMap) -> dict[str, int]:
@@ -97,7 +77,7 @@ def _smoothable(plan: Plan, channels: ChannelMap) -> dict[str, int]:
         producer = graph.producer(name)
         if producer and isinstance(producer.op.ranges, Clamped):
             producer = graph.producer(producer.inputs[0])
-        if name in plan.given or (producer and producer.name in plan.readers):
+        if name in plan.given or graph.descriptors[name].ndim < 2 or (producer and producer.name in plan.readers):
             continue
         readers = [node for node in graph.consumers(name) if node.name in plan.readers]
         axes = {output_channel_axis(node, graph.descriptors[name].ndim) for node in readers}

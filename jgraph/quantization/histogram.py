@@ -1,10 +1,15 @@
 """A histogram that needs no range in advance."""
 
+import copy
+
 import numpy as np
 
 # A bin is a float32's leading bits: its sign, its exponent and 7 bits of its fraction, so bins are under 1% wide.
 DROPPED_BITS = 16
 BINS = 2 ** (32 - DROPPED_BITS)
+# How many of the most extreme samples show how fast a tail falls off, and how far to extend it, in its decay lengths.
+PEAKS = 8
+TAIL = np.arange(0.25, 6, 0.5)
 
 
 class Histogram:
@@ -14,6 +19,7 @@ class Histogram:
     def __init__(self) -> None:
         self.low, self.high = np.inf, -np.inf
         self._counts = np.zeros(BINS, np.float32)
+        self._peaks = np.zeros((2, 0))
 
     def add(self, values: np.ndarray, weight: float = 1.0) -> None:
         """Counts each value `weight` times."""
@@ -22,6 +28,25 @@ class Histogram:
             self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
             counts = np.bincount(values.view(np.uint32) >> DROPPED_BITS)
             self._counts[: len(counts)] += counts * np.float32(weight)
+
+    def add_peaks(self, minima: np.ndarray, maxima: np.ndarray) -> None:
+        """Notes the extremes of each sample, for `extended`."""
+        self._peaks = np.sort(np.concatenate([self._peaks, [-minima, maxima]], axis=1))[:, -PEAKS - 1 :]
+
+    def extended(self) -> "Histogram":
+        """A copy with the values that as much data again is expected to have beyond the extremes.
+
+        One more sample is expected to pass each extreme, by an exponential amount, with a cluster of values.
+        """
+        longer = copy.deepcopy(self)
+        lower, upper, counts = self.bins()
+        for side, (threshold, *peaks) in zip((-1, 1), self._peaks) if self._peaks.shape[1] > 2 else ():
+            decay = np.mean(peaks) - threshold
+            if decay > 0 and peaks[-1] > 0:
+                cluster = counts[side * (lower + upper) / 2 >= threshold].sum() / len(peaks)
+                for excess in TAIL:
+                    longer.add(np.array(side * (peaks[-1] + excess * decay)), max(cluster, 1) * np.exp(-excess) / 2)
+        return longer
 
     @property
     def zeros(self) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jgraph.errors import RecipeError
 from jgraph.ir import Node
+from jgraph.ir.range_rules import Clamped
 from jgraph.quantization.flow import activations, response, saturations
 from jgraph.quantization.histogram import Histogram
 from jgraph.quantization.moments import Matrices, Moments
@@ -40,7 +41,7 @@ class Survey:
         self.limits = saturations(plan.graph)
 
     def extremes(self, samples: Samples) -> dict[str, np.ndarray]:
-        """Each measured tensor's extremes as [2, channel]."""
+        """Each measured tensor's extremes as `channel_extremes` gives them."""
         return channel_extremes(self.prober.read(samples, "Measuring channels", only=()), set(self.axes))
 
     def fit(self, plan: Plan, samples: Samples) -> tuple[Plan, dict[str, tuple[Matrices, Moments]]]:
@@ -71,11 +72,17 @@ class Survey:
             )
 
     def _choose(self, plan: Plan) -> dict[str, Range]:
-        return {
-            name: choose_range(histogram, plan.sites[name].settings, response(plan.graph, name))
-            for name, histogram in self.histograms.items()
-            if name in plan.sites
-        }
+        ranges = {}
+        for name in self.histograms.keys() & plan.sites.keys():
+            histogram, settings = self.histograms[name], plan.sites[name].settings
+            histogram = histogram.extended() if settings.observer == "mse" else histogram
+            low, high = choose_range(histogram, settings, response(plan.graph, name))
+            producer = plan.graph.producer(name)
+            # Only a rescaled clamp can pass its bounds, and it is absorbed only within them.
+            if producer and isinstance(rule := producer.op.ranges, Clamped):
+                low, high = max(low, rule.low), min(high, rule.high)
+            ranges[name] = low, high
+        return ranges
 
 
 def with_ranges(plan: Plan, measured: Mapping[str, Range]) -> Plan:

@@ -13,8 +13,8 @@ from jgraph.quantization.probing import Probe
 # Wider inputs are cut into blocks of channels that are taken to be uncorrelated, since the cost grows with the cube.
 WIDEST_BLOCK = 3072
 # A covariance needs several rows for each of its columns.
-ROWS_PER_COLUMN = 8
-FEWEST_ROWS, MOST_ROWS = 4096, 12288
+ROWS_PER_COLUMN = 16
+FEWEST_ROWS, MOST_ROWS = 1024, 12288
 # Products of fewer rows than this would be bound by memory.
 BUFFERED_ROWS = 512
 

@@ -30,6 +30,10 @@ def place(plan: Plan) -> Plan:
     for node in plan.graph.nodes:
         placer.visit(node)
     sites = placer.sites()
+    for name, site in sites.items():
+        producer = plan.graph.producer(name)
+        if producer and site.exclusive and isinstance(producer.op.ranges, Clamped):
+            placer.reasons.pop(producer.name, None)  # Its Quantize stands in for it.
     return replace(plan, sites=sites, readers=placer.readers, dynamic=frozenset(placer.dynamic), reasons=placer.reasons)
 
 
@@ -123,9 +127,10 @@ class _Placer:
                 continue
             if has_weight_kernel(self.graph, self.plan.target, node):
                 wanted.add(node.inputs[0])
-            elif not wanted.isdisjoint(node.outputs):
-                if self._has_kernel(node) or is_mover(self.graph, node) or isinstance(node.op.ranges, Clamped):
-                    wanted.update(node.inputs)
+            elif not wanted.isdisjoint(node.outputs) and (
+                self._has_kernel(node) or is_mover(self.graph, node) or isinstance(node.op.ranges, Clamped)
+            ):
+                wanted.update(node.inputs)
         return wanted
 
     def _code_inputs(self) -> None:

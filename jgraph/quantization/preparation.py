@@ -42,9 +42,9 @@ def weight_slots(graph: Graph) -> Iterator[tuple[Slot, int]]:
     for node in graph.nodes:
         for index, axis in graph.weight_inputs(node):
             value = graph.constants.get(node.inputs[index])
-            if value is not None and is_float(value.dtype) and value.size:
-                if not node.op.name.startswith("Gather") or value.size >= SMALLEST_TABLE:
-                    yield Slot(node.name, index), axis % value.ndim
+            smallest = SMALLEST_TABLE if node.op.name.startswith("Gather") else 1
+            if value is not None and is_float(value.dtype) and value.size >= smallest:
+                yield Slot(node.name, index), axis % value.ndim
 
 
 def _resolve_rules(source: Graph, graph: Graph, recipe: Recipe) -> dict[str, Settings]:

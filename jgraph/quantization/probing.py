@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -146,6 +147,8 @@ def _compiled(code: Any, watched: tuple[Probe, ...], probes: tuple[Probe, ...], 
         tensors: dict[str, tuple[Array, tuple[int, ...]]] = {}
 
         def tap(name: str, value: Array, axes: tuple[int, ...]) -> Array:
+            # Without the barrier, XLA would compute the tensor anew for each of its readers.
+            value = jax.lax.optimization_barrier(value)
             tensors[name] = value, axes
             return value
 

@@ -61,7 +61,7 @@ def finish(plan: Plan, samples: Samples | None) -> Plan:
     survey = Survey(plan, fitted, axes, [node for node in compensable_layers(plan) if node not in refined])
     if axes or plan.everywhere:
         extremes = survey.extremes(fitted)
-        spans = {name: (found.min(), found.max()) for name, found in extremes.items()}
+        spans = {name: (found[0, 0].min(), found[0, 1].max()) for name, found in extremes.items()}
         plan = place(replace(plan, excluded=unlike_joins(plan, spans | dict(plan.given))))
         plan = equalization.equalize(plan, channels, extremes) if channels else plan
     plan, moments = survey.fit(plan, fitted)

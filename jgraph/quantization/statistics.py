@@ -13,6 +13,8 @@ from jgraph.quantization.ranges import Range
 
 # How many values of a tensor each sample adds to its histogram, besides each channel's extremes.
 VALUES_PER_SAMPLE = 4096
+RANKS = 2
+SIDES = np.array([[-1], [1]], np.float32)
 
 
 def histogram_probes(graph: Graph, observers: Mapping[str, str], axes: Mapping[str, int]) -> list[Probe]:
@@ -30,15 +32,17 @@ def histogram_probes(graph: Graph, observers: Mapping[str, str], axes: Mapping[s
 
 
 def channel_extremes(readings: Iterable[Reading], by_channel: set[str]) -> dict[str, np.ndarray]:
-    """Each watched tensor's minimum and maximum as [2, channel], with one channel unless it is in `by_channel`."""
-    found: dict[str, np.ndarray] = {}
+    """Each watched tensor's most extreme samples as [rank, side, channel], with the minima on side 0.
+
+    A tensor has one channel here unless it is in `by_channel`.
+    """
+    reaches: dict[str, np.ndarray] = {}
     for reading in readings:
         for name, pairs in reading.extremes.items():
-            pairs = pairs if name in by_channel else pairs.reshape(-1, 1, 2)
-            low, high = pairs[..., 0].min(0), pairs[..., 1].max(0)
-            before = found.get(name, (low, high))
-            found[name] = np.stack([np.minimum(before[0], low), np.maximum(before[1], high)])
-    return found
+            reach = pairs.transpose(0, 2, 1) * SIDES
+            reach = reach if name in by_channel else reach.max(2, keepdims=True)
+            reaches[name] = np.sort(np.concatenate([reaches.get(name, reach[:0]), reach]), axis=0)[-RANKS:]
+    return {name: reach[::-1] * SIDES for name, reach in reaches.items()}
 
 
 def add_reading(
@@ -59,6 +63,7 @@ def add_reading(
     if not probe.rows:
         histogram.add(np.array([extremes.min(), extremes.max()]))
         return
+    histogram.add_peaks(extremes[:, 0].min(1), extremes[:, 1].max(1))
     rows, positions = adjust(reading.rows[probe][:, :, 0]), reading.positions[probe.tensor]
     if rows.shape[1] == positions:
         histogram.add(rows)
