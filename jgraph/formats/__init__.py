@@ -27,6 +27,11 @@ def load(
         shapes: An example shape by input name, where the default one does not suit. Dynamic sizes stay dynamic.
         outputs: The tensors to compute, in place of the model's outputs. What they do not need is left out.
     """
+    if not isinstance(path, str | PathLike):
+        raise FileError(
+            f"load takes a path, not a {type(path).__name__}. For an ONNX model in memory use "
+            "jgraph.formats.onnx.from_model, and for a Flax model jg.trace."
+        )
     path = Path(path)
     read = safetensors.read if path.suffix.lower() == ".safetensors" else onnx.read
     with reading(path):

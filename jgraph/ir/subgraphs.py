@@ -55,6 +55,10 @@ class SubgraphBuilder(GraphBuilder):
                 self._varying.add(name)
         return self.captured[tensor]
 
+    def origin(self, name: str) -> str | None:
+        """The outer tensor that has this name here, if it is a captured one."""
+        return next((tensor for tensor, own in self.captured.items() if own == name), None)
+
     def append(self, node: Node) -> Node:
         if self._untyped.isdisjoint(node.inputs):
             try:
@@ -100,7 +104,6 @@ def _captures(builder: SubgraphBuilder, graph: Graph, hoisted: list[str]) -> dic
     outer = builder.outer
     used = {*graph.outputs, *(name for node in graph.nodes for name in node.inputs)}
     names = {tensor: name for tensor, name in builder.captured.items() if name in used and name not in graph.constants}
-    origins = {name: tensor for tensor, name in builder.captured.items()}
     weights = (node.inputs[index] for node in graph.nodes for index, _ in graph.weight_inputs(node))
     for name in dict.fromkeys(weights):
         value = graph.constants.get(name)
@@ -108,7 +111,7 @@ def _captures(builder: SubgraphBuilder, graph: Graph, hoisted: list[str]) -> dic
             continue
         # Two branches often fold the same weights.
         equal = (other for other in hoisted if other not in names and _same(outer.constants[other], value))
-        tensor = origins.get(name) or next(equal, None) or outer.constant(value, outer.fresh(name))
+        tensor = builder.origin(name) or next(equal, None) or outer.constant(value, outer.fresh(name))
         hoisted.append(tensor)
         names[tensor] = name
     return names

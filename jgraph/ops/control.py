@@ -159,9 +159,11 @@ class Loop(Op):
                 break
             going, states, row = step(np.array(len(rows)), going, states)
             rows.append(row)
-        if len(self.body.outputs) > 1 + count:
+        traced = any(isinstance(value, jax.core.Tracer) for value in (limit, going, *states, *captured))
+        if len(self.body.outputs) > 1 + count or not traced:
             raise UnsupportedError(
-                f"a Loop that stacks its steps must end within {MOST_UNROLLED_STEPS:,} of them, whatever the data."
+                "a Loop that stacks its outputs, or reads only constants, must end within "
+                f"{MOST_UNROLLED_STEPS:,} steps, whatever the data."
             )
 
         def advance(carry: Values) -> Values:

@@ -18,12 +18,12 @@ REFUSED = {
 }
 # Patterns of test names, and why jgraph's values differ from the test's.
 DIFFERENT = {
-    r"cast(like)?_FLOAT(16)?_to_INT[24]": "casts a float that is out of range, for which ONNX defines no result",
+    r"cast(like)?_FLOAT(16)?_to_INT[24]": "the test casts a float out of range, for which ONNX defines no result",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "counts the positions that `ceil_mode` adds past the padding, which ONNX Runtime does not"
+        "the test counts the positions that `ceil_mode` adds past the padding, which ONNX Runtime does not"
     ),
-    r"maxunpool_export_with_output_shape": "counts positions in the default shape, which ONNX Runtime does not",
-    r"^test_dft(_axis)?(_opset19)?$": "wants zeros to 1e-7 beside values of 540, which float32 cannot give",
+    r"maxunpool_export_with_output_shape": "the test counts positions in the default shape, unlike ONNX Runtime",
+    r"^test_dft(_axis)?(_opset19)?$": "the test wants zeros to 1e-7 beside values over 500, in float32",
 }
 
 

@@ -249,3 +249,16 @@ def test_the_same_model_gives_the_same_bytes_in_another_process(tmp_path):
         exec(script, {"name": "here"})
     for suffix in ("onnx", "safetensors"):
         assert (tmp_path / f"here.{suffix}").read_bytes() == (tmp_path / f"there.{suffix}").read_bytes()
+
+
+def test_arguments_of_the_wrong_kind():
+    with pytest.raises(FileError, match="from_model"):
+        jg.load(dense())
+    with pytest.raises(FileError, match="a graph and then a path"):
+        jg.save("model.onnx", from_model(dense()))
+
+
+def test_names_that_are_not_text(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(dense().SerializeToString().replace(b"batch", b"b\xe4tch"))
+    with pytest.raises(FileError, match="not UTF-8"):
+        jg.load(tmp_path / "model.onnx")

@@ -72,10 +72,10 @@ def test_a_constant_condition_leaves_only_its_branch():
 
 def test_a_branch_may_give_a_shape():
     text = """(float[n, 4] x) => (float[] y) { size = Size(x)  small = Less(size, eight)
-        target = If(small) <then_branch = a () => (int64[] r) { r = Identity(flat) },
+        target = If(small) <then_branch = a () => (int64[] r) { s = Shape(x)  r = Gather(s, swap) },
                             else_branch = b () => (int64[] r) { r = Identity(pairs) }>
         y = Reshape(x, target) }"""
-    model = parse(text, eight=np.int64(8), flat=ints(1, -1), pairs=ints(-1, 2))
+    model = parse(text, eight=np.int64(8), swap=ints(1, 0), pairs=ints(-1, 2))
     graph = from_model(model)
     for x in (real(1, 4), real(3, 4)):
         assert_close([np.asarray(jg.compile(graph)(x))], [run_ort(model, x)])
@@ -105,5 +105,12 @@ def doubling(outputs, stacked):
 def test_a_loop_that_the_data_ends():
     model = doubling("float[2] y", stacked=False)
     assert_runs_as(from_model(model), model, {"x": np.float32([1, 3])})
-    with pytest.raises(UnsupportedError, match="stacks its steps"):
+    with pytest.raises(UnsupportedError, match="stacks its outputs"):
         from_model(doubling("float[2] y, float[] all", stacked=True))
+
+
+def test_an_endless_loop_of_constants_is_refused():
+    text = """(float[2] x) => (float[2] y) { y = Add(x, c)  c = Loop("", yes, start) <
+        body = b (int64 i, bool go, float[2] h) => (bool on, float[] a) { on = Identity(go)  a = Neg(h) }> }"""
+    with pytest.raises(UnsupportedError, match="within 2,048 steps"):
+        from_model(parse(text, yes=np.True_, start=real(2)))

@@ -151,5 +151,10 @@ def _renamed_for_outputs(nodes: list[NodeProto], outputs: list[str]) -> dict[str
 
 def _with_metadata(graph: Graph, proto: ModelProto) -> Graph:
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    # Protobuf gives bytes for text that is not UTF-8.
+    dims = (dim for name in (*graph.inputs, *graph.outputs) for dim in graph.descriptors[name].dynamic)
+    for text in (graph.name, *graph.descriptors, *dims, *metadata, *metadata.values()):
+        if isinstance(text, bytes):
+            raise FileError(f"the model is damaged: {text[:80]!r} is not UTF-8 text.")
     report = metadata.pop(REPORT_KEY, None)
     return replace(graph, metadata=metadata, report=Report.from_dict(json.loads(report)) if report else None)

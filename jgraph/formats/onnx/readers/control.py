@@ -9,7 +9,7 @@ from onnx import GraphProto
 from jgraph import ops
 from jgraph.formats.onnx.readers.table import reads
 from jgraph.formats.onnx.scope import Scope, Source
-from jgraph.ir import Descriptor, GraphBuilder
+from jgraph.ir import Descriptor, GraphBuilder, Op
 from jgraph.ir.subgraphs import SubgraphBuilder, close
 
 
@@ -42,6 +42,22 @@ def _loop(n: Source) -> None:
     counter, condition = Descriptor((), np.dtype(np.int64)), Descriptor((), np.dtype(bool))
     (body,), captured = close([_read_body(n, n.take("body"), [counter, condition, *states])])
     n.finish(ops.Loop(body, len(captured)), n.input(0), n.input(1), *n.inputs[2:], *captured)
+
+
+@reads("Shape", "Size")
+def _shape(n: Source) -> None:
+    """The shape of a captured tensor is taken outside, so that a subgraph that computes sizes needs no data."""
+    op, x = n.op(getattr(ops, n.node.op_type)), n.inputs[0]
+    if isinstance(n.builder, SubgraphBuilder) and n.builder.origin(x) and not n.builder.is_fixed(x):
+        n.give(_add_outermost(n.builder, op, x, n.name))
+    else:
+        n.finish(op, x)
+
+
+def _add_outermost(builder: GraphBuilder, op: Op, tensor: str, name: str) -> str:
+    if isinstance(builder, SubgraphBuilder) and (origin := builder.origin(tensor)):
+        return builder.capture(_add_outermost(builder.outer, op, origin, name))
+    return builder.add(op, tensor, name=(name := builder.fresh(name)), output=name)
 
 
 def _read_body(n: Source, graph: GraphProto, inputs: Sequence[Descriptor | None]) -> tuple[SubgraphBuilder, list[str]]:
