@@ -20,7 +20,7 @@ from jgraph.tables import Table, Tabular, show
 # A notebook stores every output, so it gets less than a saved page does.
 NOTEBOOK_ROWS = 200
 # Graphviz's time grows faster than the graph.
-DIAGRAM_BOXES = 1000
+DIAGRAM_BOXES = 900
 
 
 def fragment(value: Tabular) -> str:
