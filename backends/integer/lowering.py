@@ -19,14 +19,14 @@ from jgraph.ir.range_rules import Clamped
 from jgraph.ops.base import Elementwise
 from jgraph.passes.draft import Draft
 from jgraph.targets import ONNXRUNTIME
-from jgraph.targets.fusion import Fusion, code_bounds, code_type, fusions, is_per_tensor, same_parameters
+from jgraph.targets.fusion import Fusion, code_bounds, code_type, is_per_tensor, same_parameters
 
 _POOLS = {ops.AveragePool: CodeAveragePool, ops.GlobalAveragePool: CodeGlobalAveragePool}
 
 
 def has_integer_kernels(graph: Graph) -> bool:
     """Whether the target runs any of a graph in integer arithmetic, so that integer mode is what it ships."""
-    return bool(fusions(graph, ONNXRUNTIME)) or any(quantizes_activations(graph, node) for node in graph.nodes)
+    return bool(as_optimized(graph)[1]) or any(quantizes_activations(graph, node) for node in graph.nodes)
 
 
 def lower_integer(graph: Graph) -> Graph:

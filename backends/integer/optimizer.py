@@ -1,4 +1,4 @@
-"""What ONNX Runtime's optimizer does to another tool's QDQ file. jgraph exports its own so that none of it happens."""
+"""What ONNX Runtime's optimizer does to a graph's values. jgraph exports its own so that next to nothing happens."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from jgraph.ir import Graph, GraphBuilder, Node, Op
 from jgraph.ir.range_rules import NotQuantized
 from jgraph.numerics.arrays import Array
 from jgraph.ops.base import along
+from jgraph.passes.pairs import to_pairs
 from jgraph.passes.rewrite import rewrite
 from jgraph.passes.unsigned import is_lone_pair, to_unsigned
 from jgraph.targets import ONNXRUNTIME
@@ -34,7 +35,7 @@ BLOCK_SIZES = (16, 32, 64, 128, 256)
 
 def as_optimized(graph: Graph) -> tuple[Graph, dict[str, Fusion]]:
     """The graph whose values the runtime computes, and the fusions that it makes."""
-    spelling = foreign_spelling(graph)
+    graph, spelling = to_pairs(graph), foreign_spelling(graph)
     if spelling != QDQ:
         graph = graph if spelling == OPERATORS else to_unsigned(graph)
         plan = fusions(graph, ONNXRUNTIME)
@@ -122,8 +123,9 @@ class RoundInBlocks(Op):
 def _quantize_rows(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None:
     if not quantizes_activations(graph, node):
         return None
-    size = getattr(getattr(graph.producer(node.inputs[1]), "op", None), "block_size", 0)
-    op = RoundInBlocks(size or DEFAULT_BLOCK_SIZE)
+    weight = graph.producer(node.inputs[1])
+    assert weight is not None and isinstance(weight.op, ops.Dequantize)
+    op = RoundInBlocks(weight.op.block_size or DEFAULT_BLOCK_SIZE)
     return builder.append(replace(node, inputs=(builder.add(op, node.inputs[0]), *node.inputs[1:])))
 
 
@@ -135,7 +137,7 @@ def _merge_pairs(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None
         if source is None or not isinstance(source.op, kind) or not isinstance(chain[0].op, ops.Dequantize):
             return None
         chain.append(source)
-    _, second, middle, first = chain
+    middle, first = chain[2:]
     if any(len(graph.consumers(each.output)) > 1 or each.output in graph.outputs for each in (middle, first)):
         return None
     parameters = [[builder.constants.get(name) for name in each.inputs[1:]] for each in chain]
@@ -143,13 +145,8 @@ def _merge_pairs(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None
         return None
     grids = [(scale.item(), zero_point.item(), zero_point.dtype) for scale, zero_point in parameters]
     dtype = grids[0][2]
-    if (
-        grids[0] != grids[1]
-        or grids[2] != grids[3]
-        or grids[1] == grids[2]
-        or dtype != grids[2][2]
-        or dtype.kind not in "iu"
-    ):
+    are_pairs = grids[0] == grids[1] != grids[2] == grids[3]
+    if not are_pairs or dtype != grids[2][2] or dtype.kind not in "iu":
         return None
     least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
     lows, highs = zip(*(numerics.dequantize(np.array([least, greatest]), *pair) for pair in parameters[1:3]))

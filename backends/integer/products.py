@@ -4,6 +4,7 @@ An input is multiplied as int8, with its zero point left in. `ZeroPointOffset` i
 computed ahead where the weights and the zero point are constants. Sums wrap around at 2^31, as the runtime's do.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import ops
-from jgraph.backends.convolution import PatchConv, product
+from jgraph.backends.convolution import product
 from jgraph.backends.kernels import direct_kernel, recast
 from jgraph.ir import Op
 from jgraph.ir.range_rules import NotQuantized
@@ -41,14 +42,7 @@ class ConvSums(ops.Conv):
 
     def __call__(self, x: Array, weight: Array, x_zero_point: Array, zero_point: Array = None) -> Array:  # type: ignore[override]
         kernel = direct_kernel(recast(self, ops.Conv, ops.Conv), weight.shape)
-        # The other kernels multiply value by value, which is faster in float.
-        dtype = (
-            np.int8 if isinstance(kernel, PatchConv) or math.prod(weight.shape[:-1]) > MOST_FLOAT_TERMS else np.float32
-        )
-
-        def multiply(weight: Array) -> Array:
-            return kernel.accumulate(signed(x).astype(dtype), weight.astype(dtype), signed(x_zero_point))
-
+        multiply = functools.partial(kernel.accumulate, signed(x), fill=signed(x_zero_point))
         return _sums(multiply, weight, zero_point, 1 if self.group == 1 else weight.shape[-1])
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import numerics, ops
+from jgraph.backends.fusion import Store
 from jgraph.ir.range_rules import NotQuantized
 from jgraph.numerics import Format
 from jgraph.numerics.arrays import Array, namespace
@@ -46,10 +47,10 @@ class ExactQuantize(ops.Quantize):
         scale, zero_point = (spread(value, x.shape, self.axis, self.block_size) for value in (scale, zero_point))
         steps = divide(x, scale)
         if zero_point.dtype.kind in "iu" and zero_point.dtype.itemsize <= 2:
-            return to_codes(steps, zero_point)
+            return Store()(to_codes(steps, zero_point))
         codes = numerics.quantize(steps, 1, zero_point, zero_point.dtype)
         # A GPU would drop the cast to a small float together with its reverse.
-        return jax.lax.optimization_barrier(codes) if isinstance(codes, jax.Array) else codes
+        return Store()(codes)
 
 
 @dataclass(frozen=True)
@@ -75,4 +76,5 @@ class Rescale(Elementwise):
 
     def __call__(self, sums: Array, offset: Array, factor: Array, zero_point: Array = None) -> Array:
         steps = (sums + offset).astype(np.float32) * factor
-        return rounded(steps) if zero_point is None else to_codes(steps, zero_point)
+        # Codes are a quarter the size of sums, so they are what the next layer should read.
+        return rounded(steps) if zero_point is None else Store()(to_codes(steps, zero_point))

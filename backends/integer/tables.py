@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import numerics, ops
+from jgraph.backends.fusion import Store
 from jgraph.backends.integer.float_ops import Stepwise, is_followed
 from jgraph.backends.integer.floats import fused
 from jgraph.ir import Op
@@ -78,19 +79,19 @@ class Lookup(Elementwise):
     ranges = NotQuantized()
 
     def __call__(self, codes: Array, table: Array) -> Array:
-        return look_up(table, _position(codes))
+        return Store()(look_up(table, _position(codes)))
 
 
 @dataclass(frozen=True)
 class PairLookup(Elementwise):
-    """A function of two tensors of codes. With `swapped`, that table serves where a single `a` meets each row of `b`."""
+    """A function of two tensors of codes. The runtime swaps them where one `a` meets each row of `b`."""
 
     ranges = NotQuantized()
 
     def __call__(self, a: Array, b: Array, table: Array, swapped: Array = None) -> Array:
         if swapped is not None and _is_single_in_rows(a.shape, b.shape):
             table = swapped
-        return look_up(table, 256 * _position(a) + _position(b))
+        return Store()(look_up(table, 256 * _position(a) + _position(b)))
 
 
 def _is_single_in_rows(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:

@@ -181,7 +181,7 @@ def test_softmax(seed):
 @SEEDS
 def test_dynamic_layers(seed):
     b = Cases(seed)
-    shifted = [b.given(b.floats(20, 48) + np.float32(shift)) for shift in (0, 9, -9)] + [
+    shifted = [b.given(b.floats(20, 48, spread=spread) + shift) for spread, shift in ((1, 0), (1, 9), (1, -9), (0, 0))]
         b.given(np.zeros((2, 48), "f"))
     ]
     outputs = [b.add(ops.MatMul(), b.dynamic(x), b.weight(48, 16, axis=1)) for x in shifted]

@@ -32,25 +32,25 @@ def guarded_inputs(graph: Graph, plan: Mapping[str, Fusion]) -> set[tuple[str, s
     for node in graph.nodes:
         if node.name in plan:
             guarded.update((reader.name, node.output) for reader in _unfusing_readers(graph, node, plan[node.name]))
-        elif _is_misread(graph, node) if isinstance(node.op, ops.Quantize) else _is_fused_wrongly(graph, node):
-            activations = [name for name in node.inputs if _activation_source(graph, name)]
-            guarded.add((node.name, node.inputs[0] if isinstance(node.op, ops.Quantize) else activations[0]))
+        elif isinstance(node.op, ops.Quantize) and _is_misread(graph, node):
+            guarded.add((node.name, node.inputs[0]))
+        elif _is_fused_wrongly(graph, node):
+            guarded.add((node.name, next(name for name in node.inputs if _activation_source(graph, name))))
     return guarded
 
 
 def keeps_dequantize(graph: Graph, node: Node) -> bool:
-    """Whether a float layer's weights stay behind a standard DequantizeLinear, for runtimes with 16-bit or fp8 kernels."""
+    """Whether a float layer keeps the standard DequantizeLinear, for runtimes that have 16-bit or fp8 kernels."""
     source = _activation_source(graph, node.input(0))
-    return bool(source and code_type(graph, source) not in ONNXRUNTIME.code_types) and not _is_fused_wrongly(
-        graph, node
-    )
+    is_wide = source is not None and code_type(graph, source) not in ONNXRUNTIME.code_types
+    return is_wide and not _is_fused_wrongly(graph, node)
 
 
 def _activation_source(graph: Graph, tensor: str) -> Node | None:
     source = _origin(graph, tensor)
-    return (
-        source if source and isinstance(source.op, ops.Dequantize) and source.inputs[0] not in graph.constants else None
-    )
+    if source is None or not isinstance(source.op, ops.Dequantize):
+        return None
+    return None if source.inputs[0] in graph.constants else source
 
 
 def _origin(graph: Graph, tensor: str) -> Node | None:

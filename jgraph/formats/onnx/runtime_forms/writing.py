@@ -11,6 +11,7 @@ from jgraph.formats.onnx.runtime_forms.guards import Copy, guarded_inputs, keeps
 from jgraph.ir import Graph, GraphBuilder, Node, Op
 from jgraph.ir.builder import Operand
 from jgraph.ir.range_rules import Clamped
+from jgraph.passes.pairs import to_pairs
 from jgraph.passes.rewrite import rewrite
 from jgraph.passes.unsigned import is_lone_pair, signed_activations, to_unsigned
 from jgraph.targets import ONNXRUNTIME
@@ -20,9 +21,12 @@ from jgraph.targets.spelling import QDQ, foreign_spelling
 
 def for_runtime(graph: Graph) -> Graph:
     """The same function, in the forms that ONNX Runtime's optimizer handles well."""
+    graph = to_pairs(graph)
     if foreign_spelling(graph) == QDQ or not any(isinstance(node.op, ops.Dequantize) for node in graph.nodes):
         return graph
-    if not all(is_lone_pair(graph, codes) for codes in signed_activations(graph)):
+    # On Arm nothing converts int8, and its softmax kernel wraps around where it should saturate.
+    fragile = any(isinstance(node.op, ops.Softmax) or not node.op.reads_values for node in graph.nodes)
+    if fragile or not all(is_lone_pair(graph, codes) for codes in signed_activations(graph)):
         graph = to_unsigned(graph)
     return rewrite(graph, _Speller(graph).spell)
 
@@ -31,9 +35,9 @@ class _Speller:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.plan = graph, fusions(graph, ONNXRUNTIME)
         self.guarded = guarded_inputs(graph, self.plan)
-        self.fused = {
-            source.name for fusion in self.plan.values() for source in (*fusion.inputs, fusion.bias) if source
-        }
+        self.measured = {node.inputs[0] for node in graph.nodes if not node.op.reads_values}
+        operands = (source for fusion in self.plan.values() for source in (*fusion.inputs, fusion.bias))
+        self.fused = {source.name for source in operands if source}
         kept = (node for node in graph.nodes if node.name not in self.plan and keeps_dequantize(graph, node))
         sources = (dequantizer(graph, name, ONNXRUNTIME) for node in kept for name in node.inputs)
         self.standard = self.fused | {source.name for source in sources if source}
@@ -64,11 +68,10 @@ class _Speller:
             return builder.add(Copy(), name, name=builder.fresh(f"{name}/copy"))
         source = self.graph.producer(name)
         is_float_layer = isinstance(node.op, ops.Gemm | ops.MatMul) and node.name not in self.plan
-        if source and source.name in self.standard and self._is_weight(source) and is_float_layer:
-            if not keeps_dequantize(self.graph, node):
-                # Another layer needs the standard op, which this one would fuse into MatMulNBits.
-                folded = FoldedDequantize(**vars(source.op))
-                return builder.add(folded, *source.inputs, name=builder.fresh(f"{source.name}/folded"))
+        is_standard = source and source.name in self.standard and self._is_weight(source)
+        if source and is_standard and is_float_layer and not keeps_dequantize(self.graph, node):
+            # Another layer needs the standard op, which this one would fuse into MatMulNBits.
+            return _step(builder, source, FoldedDequantize(**vars(source.op)), *source.inputs)
         return name
 
     def _kernel(self, builder: GraphBuilder, node: Node, fusion: Fusion) -> Node:
@@ -76,24 +79,19 @@ class _Speller:
             return _integer_convolution(builder, node, fusion)
         if ONNXRUNTIME.kernels[node.op.name].weighted and node.input(2) and fusion.bias is None:
             # The runtime would leave this layer in float, or quantize its bias.
-            product = builder.add(
-                node.op, *node.inputs[:2], name=node.name, output=builder.fresh(f"{node.name}/product")
-            )
-            return _finish(builder, node, ops.Add(), product, node.inputs[2])
-        if fusion.output is None or _leads_straight_to(self.graph, node.output, fusion.output):
+            return _finish(builder, node, ops.Add(), _main(builder, node, node.op, *node.inputs[:2]), node.inputs[2])
+        if fusion.output is None or self._leads_straight_to(node, fusion.output):
             return builder.append(node)
-        # Rounding before a clamp as well as after it changes nothing, and gives the kernel its Quantize.
+        # Rounding here as well as later changes nothing, and gives the kernel its Quantize.
         parameters = fusion.output.inputs[1:]
-        result = builder.add(node.op, *node.inputs, name=node.name, output=builder.fresh(f"{node.output}/float"))
-        codes = _step(builder, node, ops.Quantize(), result, *parameters)
+        codes = _step(builder, node, ops.Quantize(), _main(builder, node, node.op, *node.inputs), *parameters)
         return _finish(builder, node, ops.Dequantize(), codes, *parameters)
 
-
-def _leads_straight_to(graph: Graph, tensor: str, quantizer: Node) -> bool:
-    """Whether a Quantize follows at once, or after one clamp that its saturation makes needless."""
-    way = way_to(graph, tensor, quantizer)
-    needless = (isinstance(node.op.ranges, Clamped) and not code_bounds(graph, node, quantizer) for node in way)
-    return len(way) <= 1 and all(needless)
+    def _leads_straight_to(self, node: Node, end: Node) -> bool:
+        """Whether only a Quantize reads a result, at once or after one clamp that its saturation makes needless."""
+        way = way_to(self.graph, node.output, end)
+        needless = (isinstance(step.op.ranges, Clamped) and not code_bounds(self.graph, step, end) for step in way)
+        return len(way) <= 1 and all(needless) and self.measured.isdisjoint(step.output for step in (node, *way))
 
 
 def _widened(builder: GraphBuilder, codes: str) -> str:
@@ -125,9 +123,7 @@ def _gather_codes(builder: GraphBuilder, node: Node, table: Node) -> Node | None
         block_size = codes.shape[1]
         columns = (builder.constant(x[:, None], builder.fresh(f"{table.name}/column")) for x in (scale, zero_point))
         parameters = list(map(rows, columns, ("scale", "zero_point")))
-    gathered = builder.add(
-        node.op, _widened(builder, table.inputs[0]), node.inputs[1], name=node.name, output=builder.fresh(node.name)
-    )
+    gathered = _main(builder, node, node.op, _widened(builder, table.inputs[0]), node.inputs[1])
     op = ops.Dequantize(builder.descriptors[gathered].ndim - 1, block_size)
     if scale.size == 1:
         return _finish(builder, node, op, gathered, *parameters)
@@ -140,25 +136,26 @@ def _integer_convolution(builder: GraphBuilder, node: Node, fusion: Fusion) -> N
     """The runtime fuses no Conv without a Quantize after it. Its ConvInteger is fast, and exact, for uint8 weights."""
     source, weight = fusion.inputs
     step = functools.partial(_step, builder, node)
-    x = (
-        step(ops.Quantize(), node.inputs[0], *source.inputs[1:])
-        if source.output != node.inputs[0]
-        else source.inputs[0]
-    )
+    x = source.inputs[0]
+    if source.output != node.inputs[0]:
+        x = step(ops.Quantize(), node.inputs[0], *source.inputs[1:])
     codes, scale, zero_point = weight.inputs
     shift = np.int16(0 if builder.descriptors[codes].dtype.name.startswith("u") else 128)
     unsigned = step(ops.Cast("uint8"), step(ops.Add(), step(ops.Cast("int16"), codes), shift))
     middle = np.uint8(int(builder.constants[zero_point].flat[0]) + shift)
-    op = ops.ConvInteger(**vars(node.op))
-    sums = builder.add(op, x, unsigned, source.inputs[2], middle, name=node.name, output=builder.fresh(node.name))
+    sums = _main(builder, node, ops.ConvInteger(**vars(node.op)), x, unsigned, source.inputs[2], middle)
     along_channels = np.array([-1] + [1] * (builder.descriptors[sums].ndim - 2))
     factors = step(ops.Mul(), source.inputs[1], builder.constants[scale].reshape(along_channels))
     terms = step(ops.Cast("float32"), sums), factors
     if not node.input(2):
         return _finish(builder, node, ops.Mul(), *terms)
-    return _finish(
-        builder, node, ops.Add(), step(ops.Mul(), *terms), step(ops.Reshape(), node.inputs[2], along_channels)
-    )
+    bias = step(ops.Reshape(), node.inputs[2], along_channels)
+    return _finish(builder, node, ops.Add(), step(ops.Mul(), *terms), bias)
+
+
+def _main(builder: GraphBuilder, node: Node, op: Op, *inputs: Operand) -> str:
+    """Adds the step that keeps a node's name, though others follow it."""
+    return builder.add(op, *inputs, name=node.name, output=builder.fresh(f"{node.name}/result"))
 
 
 def _step(builder: GraphBuilder, node: Node, op: Op, *inputs: Operand) -> str:

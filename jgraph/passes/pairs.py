@@ -1,0 +1,21 @@
+"""Spells fake-quant as the Quantize and Dequantize that a runtime sees."""
+
+from jgraph import ops
+from jgraph.ir import Graph, GraphBuilder, Node
+from jgraph.passes.fold_constants import fold_node
+from jgraph.passes.rewrite import rewrite
+
+
+def to_pairs(graph: Graph) -> Graph:
+    """The graph with a Quantize and a Dequantize for each FakeQuant. Constants become codes."""
+    return rewrite(graph, _split) if any(isinstance(node.op, ops.FakeQuant) for node in graph.nodes) else graph
+
+
+def _split(builder: GraphBuilder, node: Node) -> Node | None:
+    if not isinstance(node.op, ops.FakeQuant):
+        return None
+    name, codes = builder.fresh(f"{node.name}/quantize"), builder.fresh(f"{node.output}/codes")
+    quantize = Node(name, ops.Quantize(**vars(node.op)), node.inputs, (codes,))
+    if not fold_node(builder, quantize):
+        builder.append(quantize)
+    return builder.append(Node(node.name, ops.Dequantize(**vars(node.op)), (codes, *node.inputs[1:]), node.outputs))
