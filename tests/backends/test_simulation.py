@@ -90,7 +90,9 @@ def test_the_gradient_passes_codes_inside_a_branch():
 def test_the_input_gradient_is_close_to_the_float_one_also_under_jit_and_vmap():
     # Rounding would move a maximum, and its gradient with it, to a neighbour now and then.
     graph, x = small_cnn(pool=ops.AveragePool), normal(16, 3, 12, 12)
-    exact, run = backends.compile(graph), backends.compile(jg.quantize(graph, x, recipe="w8a8-fast"))
+    # A clipped value has no gradient, so the ranges come from samples that reach further.
+    quantized = jg.quantize(graph, np.concatenate([x / 2, x * 1.5]), recipe="w8a8-fast")
+    exact, run = backends.compile(graph), backends.compile(quantized)
     wanted, found = (jax.jit(jax.grad(lambda x, run: run(x).sum()))(x, each) for each in (exact, run))
     assert np.sum(wanted * found) / np.linalg.norm(wanted) / np.linalg.norm(found) > 0.98
     assert sqnr(found, jax.jit(jax.vmap(jax.grad(lambda x: run(x[None]).sum())))(x)) > 40
