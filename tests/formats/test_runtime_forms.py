@@ -141,6 +141,7 @@ def test_the_runtime_computes_what_the_graph_says_and_loading_gives_it_back(name
     model, expected = to_model(graph), meaning(graph, feed)
     onnx.checker.check_model(model, full_check=True)
     assert sqnr(expected, run_ort(model, feed)) > 110
+    assert sqnr(expected, run_ort(model, feed, optimize=False)) > 110
     left = ort_op_types(model)
     assert all((op.lstrip("-") in left) != op.startswith("-") for op in CASES[name][1].split()), left
     assert "MatMulNBits" not in left

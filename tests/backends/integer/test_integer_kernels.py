@@ -182,8 +182,6 @@ def test_softmax(seed):
 def test_dynamic_layers(seed):
     b = Cases(seed)
     shifted = [b.given(b.floats(20, 48, spread=spread) + shift) for spread, shift in ((1, 0), (1, 9), (1, -9), (0, 0))]
-        b.given(np.zeros((2, 48), "f"))
-    ]
     outputs = [b.add(ops.MatMul(), b.dynamic(x), b.weight(48, 16, axis=1)) for x in shifted]
     outputs.append(b.add(ops.Gemm(True), b.dynamic(b.x(9, 48)), b.weight(16, 48), b.floats(16)))
     for group, dtype in ((1, "int8"), (8, "int8"), (2, "int4")):

@@ -22,8 +22,10 @@ DequantizeLinear <axis: int = 1, block_size: int = 0> (codes, scale, zero_point)
     given_axis = Constant <value_int: int = @axis> ()
     block = Constant <value_int: int = @block_size> ()
 
+    real_codes = CastLike(codes, scale)
+
     # Scales keep the codes' other axes if they come in blocks, and otherwise have size 1 there.
-    shape = Shape(codes)
+    shape = Shape(real_codes)
     ranks = Shape(shape)
     rank = Gather(ranks, zero)
     axes = Range(zero, rank, one)
@@ -48,7 +50,6 @@ DequantizeLinear <axis: int = 1, block_size: int = 0> (codes, scale, zero_point)
     spread_zero_point = Reshape(real_zero_point, spread)
     zero_points = Gather <axis: int = @axis> (spread_zero_point, index)
     scales = Gather <axis: int = @axis> (spread_scale, index)
-    real_codes = CastLike(codes, scale)
     steps = Sub(real_codes, zero_points)
     values = Mul(steps, scales)
 }}
