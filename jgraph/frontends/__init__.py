@@ -1,6 +1,6 @@
 """The ways to make a graph in Python: layer by layer with a Stream, or by tracing JAX code."""
 
-from jgraph.frontends.nnx_module import to_nnx
+from jgraph.frontends.nnx_access import to_nnx
 from jgraph.frontends.stream import Stream, SubStream
 from jgraph.frontends.tracing import trace
 from jgraph.frontends.weights import with_weights

@@ -2,20 +2,18 @@
 
 import contextlib
 import functools
-import inspect
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import jax
-import numpy as np
-from flax import linen, nnx
+from flax import linen
 
 from jgraph.errors import GraphError
+from jgraph.frontends.closures import enclosed_modules, enclosed_weights, identity, with_modules
 from jgraph.frontends.jaxpr.translator import module_scope
+from jgraph.frontends.nnx_access import is_nnx, nnx
 from jgraph.frontends.weights import leaf_names, named_weights
-from jgraph.numerics.arrays import is_float
 
 INFERENCE_ADVICE = "Call model.eval() on an NNX module, or pass its train=False or deterministic=True."
 
@@ -32,7 +30,8 @@ class Model:
 
     def __init__(self, model: Any, params: Any = None) -> None:
         owner = getattr(model, "__self__", model)
-        self.name = getattr(owner, "__name__", type(owner).__name__).strip("<>")
+        named = owner.func if isinstance(owner, functools.partial) else owner
+        self.name = getattr(named, "__name__", type(named).__name__).strip("<>")
         self.signature: tuple[Any, int] = model, params is not None
         self._enclosed: dict[Any, tuple[str, Any]] = {}
         if isinstance(owner, linen.Module) and owner.scope is None:
@@ -42,7 +41,7 @@ class Model:
             method = "__call__" if model is owner or model.__name__ == "apply" else model.__name__
             model = owner.apply if method == "__call__" else functools.partial(owner.apply, method=method)
             self.signature = getattr(owner, method), 0
-        elif isinstance(owner, nnx.Module):
+        elif is_nnx(owner, "Module"):
             if params is not None:
                 raise GraphError("an NNX module holds its own weights, so it takes no params=.")
             method, params = "__call__" if model is owner else model.__name__, owner
@@ -50,10 +49,14 @@ class Model:
         elif isinstance(model, type) or not callable(model):
             raise GraphError(f"trace takes a function, or an instance of a Flax module, not {model!r}.")
         else:
-            self._enclose(_enclosed_weights(model))
+            self._enclose(enclosed_weights(model))
+            if params is None and (modules := enclosed_modules(model)):
+                # They are traced as copies, since Flax lets no call change a module from outside the trace.
+                params = next(iter(modules.values())) if len(modules) == 1 else nnx().Dict(modules)
+                model = functools.partial(_call_with_modules, model, list(modules))
         self._function, self._takes_params = model, params is not None
         self._graphdef: Any
-        self._graphdef, tree = nnx.split(params) if isinstance(params, nnx.Module) else (None, params)
+        self._graphdef, tree = nnx().split(params) if is_nnx(params, "Module") else (None, params)
         self._names = leaf_names(tree)
         self._leaves, self._treedef = jax.tree.flatten(tree)
         self.weights = {name: leaf for name, leaf in zip(self._names, self._leaves) if name}
@@ -65,9 +68,9 @@ class Model:
         )
         paths = {}
         if self._graphdef is not None:
-            params = nnx.merge(self._graphdef, params)
+            params = nnx().merge(self._graphdef, params)
             # NNX keeps no record of which module is running, so the modules of this copy are made to.
-            for path, module in nnx.iter_modules(params):
+            for path, module in nnx().iter_modules(params):
                 if path and callable(module):
                     paths[id(module)] = path
                     object.__setattr__(module, "__class__", _scoped(type(module)))
@@ -78,10 +81,10 @@ class Model:
 
     def enclosed(self, constant: Any) -> tuple[str, Any] | None:
         """The name and the array of a jaxpr's constant, if it is a weight that the function closes over."""
-        return self._enclosed.get(_identity(constant))
+        return self._enclosed.get(identity(constant))
 
     def _enclose(self, weights: Mapping[str, Any]) -> None:
-        self._enclosed |= {_identity(array): (name, array) for name, array in reversed(list(weights.items()))}
+        self._enclosed |= {identity(array): (name, array) for name, array in reversed(list(weights.items()))}
 
     def _intercept(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
@@ -96,6 +99,10 @@ class Model:
             self._enclose({name: x for name, x in found if not isinstance(x, jax.core.Tracer) and not self.enclosed(x)})
         with module_scope(module.path):
             return method(*args, **kwargs)
+
+
+def _call_with_modules(function: Any, names: list[str], copies: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return with_modules(function, {name: copies[name] if len(names) > 1 else copies for name in names})(*args, **kwargs)
 
 
 @functools.cache
@@ -116,49 +123,3 @@ def _setting(paths: Mapping[int, tuple[Any, ...]]) -> Iterator[None]:
         yield
     finally:
         _module_paths.reset(token)
-
-
-def _identity(array: Any) -> Any:
-    # JAX wraps a NumPy array in a new view of the same memory.
-    return (array.ctypes.data, array.shape, array.strides, array.dtype) if isinstance(array, np.ndarray) else id(array)
-
-
-def _enclosed_weights(function: Any) -> dict[str, Any]:
-    """The float arrays that a function can reach, by their paths within the variables that hold them."""
-    found = [
-        (variable, name if value is not array else variable, array)
-        for variable, value in _variables(function, depth=3).items()
-        for name, array in _arrays(value).items()
-        if is_float(array.dtype) and array.ndim and not isinstance(array, jax.core.Tracer)
-    ]
-    found = list({_identity(array): (variable, name, array) for variable, name, array in reversed(found)}.values())
-    counts = Counter(name for _, name, _ in found)
-    return {name if counts[name] == 1 else f"{variable}/{name}": array for variable, name, array in reversed(found)}
-
-
-def _arrays(value: Any) -> dict[str, Any]:
-    try:
-        return named_weights(value)
-    except (TypeError, ValueError):  # Not everything within reach is a pytree: a dict's keys may not sort.
-        return {}
-
-
-def _variables(function: Any, depth: int) -> dict[str, Any]:
-    """What a callable holds or refers to, and likewise the functions among that."""
-    if isinstance(function, functools.partial):
-        given = {f"argument{index}": value for index, value in enumerate(function.args)}
-        return given | function.keywords | _variables(function.func, depth)
-    function = inspect.unwrap(function)
-    if not inspect.isfunction(function):
-        return {"self": getattr(function, "__self__", function)}
-    scope = inspect.getclosurevars(function)
-    defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
-    own = {**scope.nonlocals, **scope.globals, **defaults}
-    inner = [
-        value
-        for value in own.values()
-        if depth and inspect.isfunction(value) and value.__module__ == function.__module__
-    ]
-    return own | {
-        name: value for each in inner for name, value in _variables(each, depth - 1).items() if name not in own
-    }

@@ -45,8 +45,3 @@ class GraphModule(nnx.Module):
         return jax.tree.unflatten(
             structure, [results[name] if isinstance(results, dict) else results for name in names]
         )
-
-
-def to_nnx(graph: Graph, *, integer: bool = False) -> GraphModule:
-    """A float or quantized graph as an NNX module for a larger Flax program. `integer` is as for `compile`."""
-    return GraphModule(graph, integer)

@@ -9,7 +9,7 @@ from typing import Any
 
 import flax.errors
 import jax
-from flax import nnx
+from flax import linen
 
 from jgraph import ops
 from jgraph.errors import Error, GraphError
@@ -17,6 +17,7 @@ from jgraph.frontends.examples import Axes, Examples, Shapes, tree_name
 from jgraph.frontends.jaxpr.emitter import Emitter, Value, declared
 from jgraph.frontends.jaxpr.translator import Translator
 from jgraph.frontends.models import INFERENCE_ADVICE, Model
+from jgraph.frontends.nnx_access import is_nnx
 from jgraph.frontends.structure import structure_metadata
 from jgraph.frontends.traced_names import name_nodes
 from jgraph.frontends.weights import unused_metadata
@@ -62,10 +63,12 @@ def trace(model: Any, /, *examples: Any, params: Any = None, dynamic: Any = None
 
 def _holds_weights(model: Any, argument: Any) -> bool:
     """Whether the first argument is plainly the weights, as in `trace(model.apply, variables, x)`."""
-    if isinstance(model, nnx.Module) or jax.tree_util.all_leaves([argument]):
+    if is_nnx(model, "Module") or jax.tree_util.all_leaves([argument]):
         return False
-    if isinstance(argument, nnx.Module | nnx.State) or (isinstance(argument, Mapping) and "params" in argument):
+    if is_nnx(argument, "Module", "State") or (isinstance(argument, Mapping) and "params" in argument):
         return True
+    if isinstance(model, linen.Module) and model.scope is None:
+        return isinstance(argument, Mapping)
     with contextlib.suppress(TypeError, ValueError):
         return next(iter(inspect.signature(model).parameters), "") in ("params", "variables")
     return False
@@ -104,7 +107,7 @@ def _trace(model: Model, examples: Examples, axes: Axes) -> Trace:
     except Error:
         raise
     except TRAINING_ERRORS as error:
-        closed_over = " Pass an NNX module itself, or as params=, and not in a closure."
+        closed_over = " Or pass the NNX module that it uses as params=."
         advice = INFERENCE_ADVICE + closed_over * isinstance(error, flax.errors.TraceContextError)
         raise GraphError(f"{model.name} seems to be in training mode: {_first_line(error)} {advice}") from error
     except Exception as error:
@@ -135,7 +138,10 @@ def _to_graph(model: Model, examples: Examples, axes: Axes) -> Graph:
     translator = Translator(
         e, traced.shapes.symbols, lambda constant: (found := model.enclosed(constant)) and weight(*found)
     )
-    results: list[Any] = translator.run(traced.jaxpr, operands)
+    try:
+        results: list[Any] = translator.run(traced.jaxpr, operands)
+    except jax.errors.InconclusiveDimensionOperation as error:
+        raise GraphError(f"{model.name} uses a primitive that needs fixed sizes: {_first_line(error)}") from error
     if None in results[: len(outputs)]:
         raise GraphError(f"{model.name} draws random numbers, as dropout does in training mode. {INFERENCE_ADVICE}")
     for name, value in zip(traced.changed, results[len(outputs) :]):

@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import linen, nnx
+from flax import linen
 
 from jgraph.errors import GraphError, ShapeError, suggest
 from jgraph.frontends.naming import path_name
+from jgraph.frontends.nnx_access import is_nnx, nnx
 from jgraph.ir import Graph
 
 # The weights that a traced model has but its outputs do not need, such as those of an auxiliary head.
@@ -28,7 +29,7 @@ def leaf_names(tree: Any) -> list[str | None]:
     paths: list[Any] = []
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
         for inner, leaf in jax.tree.leaves_with_path(node):
-            wanted = is_array(leaf) and not isinstance(node, nnx.RngState)
+            wanted = is_array(leaf) and not is_nnx(node, "RngState")
             paths.append((*path, *inner[1:]) if wanted else None)
     short = [
         path and [key for key in path[:-1] if path_name((key,)) not in COLLECTIONS] + [*path[-1:]] for path in paths
@@ -39,7 +40,7 @@ def leaf_names(tree: Any) -> list[str | None]:
 
 
 def named_weights(tree: Any) -> dict[str, Any]:
-    tree = nnx.state(tree) if isinstance(tree, nnx.Module) else tree
+    tree = nnx().state(tree) if is_nnx(tree, "Module") else tree
     return {name: leaf for name, leaf in zip(leaf_names(tree), jax.tree.leaves(tree), strict=True) if name}
 
 
@@ -77,4 +78,4 @@ def with_weights(graph: Graph, weights: Any) -> Graph:
 
 def _is_box(node: Any) -> bool:
     """Whether a node wraps an array under an attribute that does not belong in its name."""
-    return isinstance(node, nnx.Variable | linen.meta.AxisMetadata)
+    return is_nnx(node, "Variable") or isinstance(node, linen.meta.AxisMetadata)

@@ -7,7 +7,7 @@ import pytest
 
 import jgraph as jg
 from tests.frontends import networks
-from tests.frontends.networks import images, linen_variables, nnx_model, run_nnx, tokens
+from tests.frontends.networks import images, linen_variables, tokens
 from tests.frontends.support import assert_runs_like, op_counts
 from tests.support import ort_op_types, run_ort, sqnr
 
@@ -15,25 +15,23 @@ FLOAT_KERNELS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMu
 INTEGER_PRODUCTS = ("QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
 
 
-@pytest.mark.parametrize(
-    ("network", "data"),
-    [
-        (networks.ResNet, images),
-        (networks.MobileNet, images),
-        (networks.Encoder, tokens),
-        (networks.LinenResNet, images),
-        (networks.LinenMobileNet, images),
-        (networks.LinenEncoder, tokens),
-    ],
-)
-def test_network_runs_on_fused_integer_kernels(network, data, tmp_path):
-    if network.__name__.startswith("Linen"):
-        variables = linen_variables(network(), data(1))
-        model = functools.partial(network().apply, variables)
-        expected = jax.jit(model)(data(5, seed=1))
-    else:
-        model = nnx_model(network)
-        expected = run_nnx(model, data(5, seed=1))
+def linen_network(name, x):
+    module = getattr(networks, f"Linen{name}")()
+    model = functools.partial(module.apply, linen_variables(module, x))
+    return model, jax.jit(model)(x)
+
+
+def nnx_network(name, x):
+    from tests.frontends import nnx_networks
+
+    model = nnx_networks.nnx_model(getattr(nnx_networks, name))
+    return model, nnx_networks.run_nnx(model, x)
+
+
+@pytest.mark.parametrize("create", [nnx_network, linen_network])
+@pytest.mark.parametrize(("name", "data"), [("ResNet", images), ("MobileNet", images), ("Encoder", tokens)])
+def test_network_runs_on_fused_integer_kernels(create, name, data, tmp_path):
+    model, expected = create(name, data(5, seed=1))
     graph = jg.trace(model, data(2))
     assert_runs_like(graph, data(5, seed=1), expected)
 

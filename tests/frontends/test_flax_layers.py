@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from flax import nnx
 
 import jgraph as jg
-from tests.frontends.networks import linen_variables, nnx_model, run_nnx
+from tests.frontends.networks import linen_variables
 from tests.frontends.support import assert_close, assert_runs_like, normal, op_counts
 from tests.support import run_ort
 
@@ -119,6 +118,7 @@ LINEN = {
     "lstm": (nn.RNN(nn.LSTMCell(4), return_carry=True), SEQUENCE, ["LSTM"]),
     "optimized lstm": (nn.RNN(nn.OptimizedLSTMCell(4), reverse=True, keep_order=True), SEQUENCE, ["LSTM"]),
     "gru": (nn.RNN(nn.GRUCell(4)), SEQUENCE, ["GRU"]),
+    "minimal gated unit": (nn.RNN(nn.MGUCell(4)), SEQUENCE, ["GRU"]),
     "simple cell": (nn.RNN(nn.SimpleCell(4)), SEQUENCE, ["RNN"]),
 }
 
@@ -131,25 +131,6 @@ def test_linen_layer(name):
     graph = jg.trace(module, x[:2], params=variables, dynamic=True)
     assert layers(graph) == dict.fromkeys(ops, 1)
     assert_close(run_ort(graph, x), jax.jit(module.apply)(variables, x))
-
-
-def both_ways(rngs):
-    return nnx.Bidirectional(*(nnx.RNN(nnx.GRUCell(8, 4, rngs=rngs)) for _ in range(2)))
-
-
-@pytest.mark.parametrize(
-    ("create", "ops"),
-    [
-        (lambda rngs: nnx.RNN(nnx.LSTMCell(8, 4, rngs=rngs)), {"LSTM": 1}),
-        (lambda rngs: nnx.RNN(nnx.OptimizedLSTMCell(8, 4, rngs=rngs)), {"LSTM": 1}),
-        (both_ways, {"GRU": 2}),
-    ],
-)
-def test_nnx_recurrent_layer_takes_any_length(create, ops):
-    model, x = nnx_model(create), normal(3, 7, 8)
-    graph = jg.trace(model, normal(2, 5, 8), dynamic={0: "batch", 1: "time"})
-    assert layers(graph) == ops
-    assert_runs_like(graph, x, run_nnx(model, x))
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -172,7 +153,10 @@ def test_hand_written_lstm(reverse):
 
 def test_recurrent_layers_that_match_no_op_still_export():
     x, lengths = normal(3, *SEQUENCE), np.array([5, 2, 3], np.int32)
-    for module in (nn.RNN(nn.MGUCell(4)), nn.RNN(nn.LSTMCell(4), return_carry=True, reverse=True)):
+    for module in (
+        nn.RNN(nn.GRUCell(4, activation_fn=nn.relu)),
+        nn.RNN(nn.LSTMCell(4), return_carry=True, reverse=True),
+    ):
         variables = linen_variables(module, x)
         graph = jg.trace(module, x[:2], seq_lengths=lengths[:2], params=variables, dynamic=True)
         expected = jax.jit(module.apply)(variables, x, seq_lengths=lengths)
@@ -185,7 +169,7 @@ def test_recurrent_layers_that_match_no_op_still_export():
         functools.partial(jax.nn.dot_product_attention, is_causal=True),
         lambda q, k, v: jax.nn.dot_product_attention(q, k[:, :, :2], v[:, :, :2]),
         jax.nn.dot_product_attention,
-        nnx.dot_product_attention,
+        nn.dot_product_attention,
         lambda q, k, v: jnp.einsum("bhqk,bkhd->bqhd", nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / 3), v),
         jax.vmap(jax.vmap(lambda q, k, v: nn.softmax(q @ k.T) @ v, 1, 1)),
     ],

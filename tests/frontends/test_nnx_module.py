@@ -1,16 +1,15 @@
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import jgraph as jg
-from tests.frontends import networks
-from tests.frontends.networks import images, nnx_model
+from tests.frontends.networks import images
+from tests.frontends.nnx_networks import ResNet, nnx, nnx_model
 from tests.frontends.support import assert_close, normal
 
 
 def test_a_quantized_backbone_inside_a_trained_model():
-    quantized = jg.quantize(jg.trace(nnx_model(networks.ResNet), images(2)), images(16))
+    quantized = jg.quantize(jg.trace(nnx_model(ResNet), images(2)), images(16), recipe="w8a8-fast")
     backbone, x = jg.to_nnx(quantized), images(3)
     assert_close(nnx.jit(lambda module, x: module(x))(nnx.clone(backbone), x), jg.compile(quantized)(x), 0.02)
 

@@ -147,6 +147,7 @@ FUNCTIONS = {
         x.at[:, 1:3, 2].add(x[:, :2, 0]),
         x.at[..., np.array([0, 0, 2])].add(2.0),
         x.at[-1].mul(3.0),
+        x.at[0].min(0.0),
         x.at[:, ::2].max(0.0),
     ),
     "dynamic updates": lambda x: (

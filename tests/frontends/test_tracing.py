@@ -5,29 +5,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import linen as nn
-from flax import nnx
 
 import jgraph as jg
 from tests.frontends import networks
-from tests.frontends.networks import images, linen_variables, nnx_model, run_nnx, tokens
+from tests.frontends.networks import images, linen_variables, tokens
 from tests.frontends.support import assert_close, assert_runs_like, normal, op_counts
 from tests.support import run_ort
-
-
-@pytest.fixture(scope="module")
-def resnet():
-    return nnx_model(networks.ResNet)
-
-
-def test_nodes_are_named_after_modules(resnet):
-    graph = jg.trace(resnet, images(2))
-    names = [node.name for node in graph.nodes]
-    assert names[:3] == ["stem", "relu", "maxpool"]
-    assert names[3:10] == [f"blocks/0/{name}" for name in ("conv1", "bn1", "relu", "conv2", "bn2", "add", "relu_1")]
-    assert names[-3:] == ["globalaveragepool", "flatten", "head"]
-    assert graph.node("stem").inputs == ("x", "stem/kernel", "stem/bias")
-    assert (graph.name, str(graph.descriptors["y"])) == ("ResNet", "float32[batch,10]")
-    assert type(resnet.stem) is nnx.Conv
 
 
 def test_every_way_to_pass_a_linen_model_gives_the_same_names():
@@ -48,13 +31,6 @@ def test_every_way_to_pass_a_linen_model_gives_the_same_names():
             f"BatchNorm_1/{name}" for name in ("scale", "bias", "mean", "var")
         )
         assert [node.name for node in graph.nodes] == [node.name for node in graphs[0].nodes]
-
-
-def test_methods_and_closures_of_nnx_modules(resnet):
-    x = normal(2, 4, 4, 8)
-    for graph in (jg.trace(lambda x: resnet.blocks[1](x), x), jg.trace(lambda model, x: model.blocks[1](x), resnet, x)):
-        assert graph.node("blocks/1/conv1").inputs == ("x", "blocks/1/conv1/kernel")
-    assert jg.trace(resnet.blocks[1].__call__, x).node("conv1").inputs == ("x", "conv1/kernel")
 
 
 def test_a_plain_function_names_layers_after_its_arrays_and_scopes():
@@ -110,25 +86,6 @@ def test_a_model_with_a_built_in_batch_is_traced_for_that_size():
         jg.trace(lambda x: x.reshape(2, 4), normal(2, 2, 2), dynamic=True)
 
 
-def test_dynamic_sequence():
-    model = nnx_model(networks.Encoder)
-    graph, ids = jg.trace(model, tokens(2), dynamic={0: "batch", 1: "sequence <= 32"}), tokens(3, length=20)
-    assert graph.descriptors["ids"].dims == ("batch", "sequence")
-    assert op_counts(graph)["ReduceMean"] == 1
-    assert_runs_like(graph, ids, run_nnx(model, ids))
-
-
-@pytest.mark.parametrize("multiple", ["", "4*"])
-def test_dynamic_image_size(resnet, multiple):
-    if not multiple:  # JAX cannot tell that the two sides of a strided residual block have one size.
-        resnet = nnx.clone(resnet)
-        resnet.blocks[1].project = nnx_model(lambda rngs: nnx.Conv(8, 16, (3, 3), 2, rngs=rngs))
-    graph = jg.trace(resnet, images(2), dynamic={"x": {0: "batch", 1: f"{multiple}height", -2: f"{multiple}width"}})
-    x = normal(3, 20, 12, 3) if multiple else normal(3, 13, 22, 3)
-    assert op_counts(graph)["GlobalAveragePool"] == 1
-    assert_runs_like(graph, x, run_nnx(resnet, x))
-
-
 @pytest.mark.parametrize(("network", "data"), [(networks.LinenResNet, images), (networks.LinenEncoder, tokens)])
 def test_bfloat16_is_computed_in_float32(network, data):
     half, full = network(jnp.bfloat16), network(jnp.float32)
@@ -138,35 +95,6 @@ def test_bfloat16_is_computed_in_float32(network, data):
     assert op_counts(graph) == op_counts(jg.trace(full, data(2), params=variables))
     # Constants such as 1 / sqrt(depth) keep their rounding to 8 bits.
     assert_close(run_ort(graph, data(3)), jax.jit(full.apply)(variables, data(3)), 2**-8)
-
-
-def test_layers_stacked_by_nnx_scan():
-    class Stack(nnx.Module):
-        def __init__(self, rngs):
-            self.layers = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))(jax.random.split(rngs(), 3))
-
-        def __call__(self, x):
-            return nnx.scan(nnx.remat(lambda x, layer: nnx.relu(layer(x))), out_axes=nnx.Carry)(x, self.layers)
-
-    model = nnx_model(Stack)
-    graph = jg.trace(model, normal(2, 4))
-    assert op_counts(graph) == {"Gemm": 3, "Relu": 3}
-    assert_runs_like(graph, normal(3, 4), run_nnx(model, normal(3, 4)))
-
-
-@pytest.mark.parametrize(
-    ("create", "cause"),
-    [
-        (lambda: nnx.BatchNorm(4, rngs=nnx.Rngs(0)), "changes its 'mean'"),
-        (lambda: nnx.Dropout(0.5, rngs=nnx.Rngs(0)), "random"),
-    ],
-)
-def test_nnx_training_mode_is_refused(create, cause):
-    model = create()
-    with pytest.raises(jg.Error, match=rf"{cause}.*model\.eval\(\)"):
-        jg.trace(model, normal(2, 4))
-    with pytest.raises(jg.Error, match="training mode"):
-        jg.trace(lambda x: model(x), normal(2, 4))
 
 
 def test_linen_training_mode_is_refused():
@@ -188,7 +116,7 @@ def test_linen_training_mode_is_refused():
         (lambda x: jg.trace(jnp.sin), "example input"),
         (lambda x: jg.trace(jnp.sin, [1.0, 2.0]), "example input"),
         (lambda x: jg.trace("model.onnx", x), "takes a function"),
-        (lambda x: jg.trace(nnx.Linear, x), "instance"),
+        (lambda x: jg.trace(nn.Dense, x), "instance"),
         (lambda x: jg.trace(nn.Dense(2), x), "needs its variables"),
         (lambda x: jg.trace(lambda x: None, x), "no arrays"),
         (lambda x: jg.trace(lambda x: x @ x, x), r"cannot trace lambda on x: float32\[2, 4\]"),

@@ -3,21 +3,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from flax import nnx
 
 import jgraph as jg
 from tests.frontends import networks
-from tests.frontends.networks import images, linen_variables, nnx_model, run_nnx, tokens
+from tests.frontends.networks import images, linen_variables
 from tests.frontends.support import assert_close, normal
 from tests.support import run_ort
-
-
-@pytest.mark.parametrize(("network", "data"), [(networks.MobileNet, images), (networks.Encoder, tokens)])
-def test_new_nnx_weights_go_into_a_saved_graph(network, data, tmp_path):
-    jg.save(jg.trace(nnx_model(network), data(2)), tmp_path / "model.safetensors")
-    trained = nnx_model(network, seed=1)
-    graph = jg.with_weights(jg.load(tmp_path / "model.safetensors"), trained)
-    assert_close(run_ort(graph, data(3)), run_nnx(trained, data(3)))
 
 
 def test_nothing_is_concluded_from_initial_weights():
@@ -44,7 +35,7 @@ def test_weights_that_the_outputs_do_not_need_are_passed_over():
 
 
 def test_weights_that_do_not_fit_are_refused():
-    graph = jg.trace(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), normal(2, 4))
+    graph = jg.trace(nn.Dense(2, use_bias=False), normal(2, 4), params={"kernel": normal(4, 2)})
     with pytest.raises(jg.Error, match=r"no weight 'kernal'.*'kernel'"):
         jg.with_weights(graph, {"kernal": normal(4, 2)})
     with pytest.raises(jg.Error, match=r"float32\[4,2\], not float32\[2, 4\]"):
@@ -52,4 +43,4 @@ def test_weights_that_do_not_fit_are_refused():
     with pytest.raises(jg.Error, match="no arrays"):
         jg.with_weights(graph, "weights.npz")
     with pytest.raises(jg.Error, match="quantize"):
-        jg.with_weights(jg.quantize(graph, normal(8, 4)), {"kernel": normal(4, 2)})
+        jg.with_weights(jg.quantize(graph, normal(8, 4), recipe="w8a8-fast"), {"kernel": normal(4, 2)})

@@ -178,6 +178,7 @@ PRIMITIVES: dict[str, Any] = {
     "mul": _commutative(ops.Mul(), 1, ops.And(), true_is_neutral=True),
     "ne": lambda e, a, b: e.apply(ops.Not(), e.apply(ops.Equal(), a, b)),
     "not": lambda e, x: e.apply(ops.Not() if e.is_boolean(x) else ops.BitwiseNot(), x),
+    "one_minus_square": lambda e, x, **_: e.apply(ops.Sub(), 1, e.apply(ops.Mul(), x, x)),
     "or": _commutative(ops.BitwiseOr(), 0, ops.Or()),
     "reduce_and": _boolean_reduction(ops.ReduceMin),
     "reduce_max": _reduction(ops.ReduceMax),

@@ -1,7 +1,7 @@
 """Adds nodes for values whose shapes may be symbolic."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -176,19 +176,18 @@ class Emitter:
         return self._restore(value, shape, tuple(stored))
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
-        order = [int(axis) for axis in order]
-        before = padded(value.stored, value.ndim)
+        before, absent = padded(value.stored, value.ndim), value.ndim - len(value.stored)
         shape, stored = (tuple(each[axis] for axis in order) for each in (value.shape, before))
-        name = self._reshape_tensor(value.name, value.stored, before) if order != sorted(order) else value.name
-        if earlier := self.meanings.get(("transposed", name)):
-            source, first = earlier
-            return replace(self.transpose(source, [first[axis] for axis in order]), shape=shape)
-        moved = [axis for axis in order if before[axis] != 1]
-        if moved == sorted(moved):
-            return self._restore(value, shape, stored)
-        result = self.emit(ops.Transpose(tuple(order)), name)
-        self.meanings["transposed", result] = Value.of(name, before), order
-        return Value(result, shape, stored)
+        tensor, order = Value.of(value.name, value.stored), [int(axis) - absent for axis in order if axis >= absent]
+        if earlier := self.meanings.get(("transposed", tensor.name)):
+            tensor, order = earlier[0], [earlier[1][axis] for axis in order]
+        moved = [axis for axis in order if not sizes.is_one(tensor.shape[axis])]
+        if moved != sorted(moved):
+            name = self.emit(ops.Transpose(tuple(order)), tensor.name)
+            if name not in self.builder.constants:
+                self.meanings["transposed", name] = tensor, order
+            tensor = Value.of(name, [tensor.shape[axis] for axis in order])
+        return self._restore(tensor, shape, stored)
 
     def slice(self, value: Value, ranges: dict[int, tuple[Size, Size, int]]) -> Value:
         """`start:end:step` along some axes. Steps are positive, and bounds lie inside the axis."""
@@ -218,9 +217,10 @@ class Emitter:
 
     def _restore(self, value: Value, shape: Shape, stored: Shape) -> Value:
         """The same values under another shape, which needs no node if only leading ones are added."""
-        name, own = self.meanings.get(("reshaped", value.name), (value.name, value.stored))
-        if len(own) <= len(shape) and padded(own, len(shape)) == stored:
-            return Value(name, shape, own)
+        itself = value.name, value.stored
+        for name, own in (self.meanings.get(("reshaped", value.name), itself), itself):
+            if padded(own, len(shape)) == stored:
+                return Value(name, shape, own)
         # Ones in front of a dynamic batch are left out too, so that it stays the first axis.
         leading = long_axes(stored)[:1]
         stored = stored[leading[0] :] if leading and is_symbolic_dim(stored[leading[0]]) else stored

@@ -73,28 +73,21 @@ def softmax(m: Matcher, node: Node) -> bool:
     if not (found and total and len(total.axes) == 1 and m.match(total.source, (ops.Exp, "x")) == {"x": found["x"]}):
         return False
     x = found["x"]
-    # Subtracting the maximum changes nothing, and the op does it anyway.
     shift = m.match(x, (ops.Sub, "x", "peak"))
-    peak = statistic(m, shift["peak"], ops.ReduceMax, m.shape(x)) if shift else None
-    if (
-        shift
-        and peak
-        and len(peak.axes) == 1
-        and _rows(m, peak.source, *peak.axes) == _rows(m, shift["x"], *total.axes)
-    ):
+    if shift and m.shape(shift["x"]) == m.shape(x) and _is_row_maximum(m, shift["peak"], total.axes[0], m.shape(x)):
         x = shift["x"]
     return m.replace(node, kind(total.axes[0]), x)
 
 
-def _rows(m: Matcher, tensor: str, axis: int) -> tuple[Any, ...]:
-    """What tells the rows along an axis apart from any others, however the tensor was reshaped."""
-    shape = m.shape(tensor)
-    source = unview(m, tensor)[0]
-    return (
-        source if math.prod(m.shape(source)) == math.prod(shape) else tensor,
-        shape[axis : axis + 1],
-        math.prod(shape[axis + 1 :]),
-    )
+def _is_row_maximum(m: Matcher, peak: str, axis: int, shape: tuple[int, ...]) -> bool:
+    """Whether it is a maximum that is the same all along the axis. Subtracting that changes no softmax."""
+    if expanded := m.producer(peak, ops.Expand):
+        peak = m.inputs(expanded)[0]
+    source = unview(m, peak)[0]
+    if moved := m.producer(source, ops.Transpose):
+        source = unview(m, m.inputs(moved)[0])[0]
+    dims = (1,) * (len(shape) - len(m.shape(peak))) + m.builder.descriptors[peak].dims
+    return dims[axis] == 1 and m.producer(source, ops.ReduceMax) is not None
 
 
 RULES = (
