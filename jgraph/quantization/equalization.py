@@ -25,7 +25,7 @@ from jgraph.quantization.plan import Plan
 from jgraph.quantization.recipe import FLOAT
 
 # A rescaling that needs an op of its own must cut its tensor's rounding noise to this share.
-WORTHWHILE = 0.5
+WORTHWHILE = 0.7
 
 
 def map_channels(plan: Plan) -> ChannelMap:
@@ -61,7 +61,9 @@ def equalize(plan: Plan, channels: ChannelMap, extremes: Mapping[str, np.ndarray
     smoothed = {}
     for name, axis in _smoothable(plan, channels).items():
         if name not in folded and name in reaches and axes[name] == axis:
-            _, chosen, gain = choose_powers([(reaches[name], PINNED + 1 + np.arange(graph.descriptors[name].shape[axis]))])
+            _, chosen, gain = choose_powers(
+                [(reaches[name], PINNED + 1 + np.arange(graph.descriptors[name].shape[axis]))]
+            )
             smoothed |= {name: (axis, chosen)} if gain < WORTHWHILE else {}
     if not folded and not smoothed:
         return plan

@@ -14,9 +14,8 @@ from jgraph.quantization.channels import PINNED
 from jgraph.quantization.statistics import SIDES
 
 # Full equalization is not among them: the next layer's weights take up the unevenness, and they are rounded too.
-EXPONENTS = (0, 0.25, 0.5, 0.625, 0.75)
+EXPONENTS = (0, 0.25, 0.375, 0.5, 0.625, 0.75)
 SMALLEST_RELATIVE_RANGE = 1e-3
-IMPORTANCE = 1.0
 # Behind a clamp, a tensor's range cannot grow, so each channel keeps this much room above its own.
 ROOM_BELOW_CLAMP = 1.5
 
@@ -39,9 +38,11 @@ class Reach:
         return np.maximum(widths / max(widths.max(), 1e-30), SMALLEST_RELATIVE_RANGE)
 
     def noise(self, factors: np.ndarray) -> float:
-        """The rounding noise with these factors, up to a constant. A narrow channel tends to meet large weights."""
-        span = (self.greatest / factors).max(1).sum()
-        return max(span**2 * np.mean(factors**2 / np.maximum(self.greatest.max(0) / max(self.greatest.max(), 1e-30), .03) ** IMPORTANCE), 1e-60)
+        """The rounding noise with these factors, up to a constant."""
+        span, widths = (self.greatest / factors).max(1).sum(), self.greatest.max(0)
+        # A narrow channel tends to meet large weights.
+        importance = 1 / (widths + 0.03 * widths.max() + 1e-30)
+        return max(span**2 * np.mean(factors**2 * importance), 1e-60)
 
     def largest_powers(self, low: float, high: float) -> np.ndarray:
         """The powers beyond which a channel would come too near to a clamp's bounds."""
@@ -59,10 +60,12 @@ def choose_powers(tensors: list[tuple[Reach, np.ndarray]]) -> tuple[np.ndarray, 
     relative[ids == PINNED] = 1
     candidates = [_as_powers(relative**exponent) for exponent in EXPONENTS]
     noise = np.array(
-        [[reach.noise(FACTOR_STEP ** powers[place]) for (reach, _), place in zip(tensors, places)] for powers in candidates]
+        [
+            [reach.noise(FACTOR_STEP ** powers[place]) for (reach, _), place in zip(tensors, places)]
+            for powers in candidates
+        ]
     )
-    plain = [reach.noise(np.ones(len(place))) for (reach, _), place in zip(tensors, places)]
-    shares = np.exp(np.log(noise / plain).mean(1))
+    shares = np.exp(np.log(noise / noise[0]).mean(1))
     return ids, candidates[shares.argmin()], float(shares.min())
 
 

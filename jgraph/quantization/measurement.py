@@ -18,6 +18,8 @@ from jgraph.quantization.ranges import Range, union
 from jgraph.quantization.samples import Samples
 from jgraph.quantization.statistics import add_reading, channel_extremes, histogram_probes
 
+TOLERATED_GROWTH = 1.2
+
 
 class Survey:
     """Measures a plan's float graph. Plans that are equalized later are measured through the tensors' origins.
@@ -36,7 +38,8 @@ class Survey:
         observers = {name: observer for name, observer in observers.items() if name not in plan.graph.constants}
         self.probes = {probe.tensor: probe for probe in histogram_probes(plan.graph, observers, axes)}
         self.matrices = {layer.name: Matrices.of(plan.graph, layer, len(samples)) for layer in layers}
-        self.prober = Prober(plan.graph, samples, list(self.probes.values()), [m.probe for m in self.matrices.values()])
+        sampled = [matrices.probe for matrices in self.matrices.values()]
+        self.prober = Prober(plan.graph, samples, list(self.probes.values()), sampled)
         self.histograms: dict[str, Histogram] = {}
         self.limits = saturations(plan.graph)
 
@@ -44,24 +47,43 @@ class Survey:
         """Each measured tensor's extremes as `channel_extremes` gives them."""
         return channel_extremes(self.prober.read(samples, "Measuring channels", only=()), set(self.axes))
 
-    def fit(self, plan: Plan, samples: Samples) -> tuple[Plan, dict[str, tuple[Matrices, Moments]]]:
-        """The plan with every site's range, and the moments of the layers' inputs as that plan has them."""
+    def ranges(self, plan: Plan, samples: Samples) -> Plan:
+        """The plan with every site's range."""
         self.histograms = {name: Histogram() for name in _groups(plan) if known_range(plan, name) is None}
-        shared = {(found.probe, found.groups, found.blocks): (name, Moments()) for name, found in self.matrices.items()}
-        for reading in self.prober.read(samples, "Calibrating"):
-            self._count(plan, reading)
-            for name, moments in shared.values():
-                found, rescaling = self.matrices[name], plan.rescaled.get(plan.graph.node(name).inputs[0])
-                rows = reading.rows[found.probe]
-                moments.add(found.rows(rows / rescaling.factors if rescaling else rows))
-        layers = {name: (m, shared[m.probe, m.groups, m.blocks][1]) for name, m in self.matrices.items()}
-        return with_ranges(plan, self._choose(plan)), layers
+        return with_ranges(plan, self._observe(plan, samples))
 
     def widen(self, plan: Plan, samples: Samples) -> Plan:
-        """The plan with ranges that also cover these samples."""
-        for reading in self.prober.read(samples, "Calibrating", only=set(self.probes.values())):
-            self._count(plan, reading)
-        return with_ranges(plan, {name: union([new, plan.ranges[name][0]]) for name, new in self._choose(plan).items()})
+        """The plan with ranges that also cover these further samples."""
+        widened = {}
+        for name, found in self._observe(plan, samples).items():
+            old = plan.ranges[name][0]
+            new = union([found, old])
+            # The biases are fitted to the present steps, so a range that allows for new data moves only if it must.
+            if plan.sites[name].settings.observer != "mse" or new[1] - new[0] > TOLERATED_GROWTH * (old[1] - old[0]):
+                widened[name] = new
+        return with_ranges(plan, widened)
+
+    def moments(self, plan: Plan, samples: Samples) -> dict[str, tuple[Matrices, Moments]]:
+        """The moments of the layers' inputs, as a plan that has its ranges rescales and rounds them."""
+        keys = {
+            name: (m.probe, m.groups, m.blocks, plan.graph.node(name).inputs[0], name in plan.readers)
+            for name, m in self.matrices.items()
+        }
+        shared = {key: (self.matrices[name], Moments()) for name, key in keys.items()}
+        for reading in self.prober.read(samples, "Measuring covariances", {key[0] for key in shared}) if shared else ():
+            for (probe, _, _, tensor, reads_codes), (matrices, moments) in shared.items():
+                rows = reading.rows[probe]
+                rows = rows / plan.rescaled[tensor].factors if tensor in plan.rescaled else rows
+                moments.add(matrices.rows(rows))
+                if reads_codes:
+                    moments.add_rounding(matrices.rows(rounding_error(plan, tensor, rows)))
+        return {name: (self.matrices[name], shared[key][1]) for name, key in keys.items()}
+
+    def _observe(self, plan: Plan, samples: Samples) -> dict[str, Range]:
+        if self.histograms:
+            for reading in self.prober.read(samples, "Calibrating", set(self.probes.values())):
+                self._count(plan, reading)
+        return self._choose(plan)
 
     def _count(self, plan: Plan, reading: Reading) -> None:
         for name, histogram in self.histograms.items():
@@ -99,6 +121,19 @@ def with_ranges(plan: Plan, measured: Mapping[str, Range]) -> Plan:
             "Pass calibration data, or ranges= from jg.calibrate or jg.static_ranges."
         )
     return replace(plan, ranges={name: chosen[site.group] for name, site in plan.sites.items()})  # type: ignore[misc]
+
+
+def rounding_error(plan: Plan, tensor: str, rows: np.ndarray) -> np.ndarray:
+    """The sum over [item, row] of what rounding adds to a site's values. It is not always near zero: the many small
+    values in the dip of a SiLU may all round up. Clipping is left out, since it hits few values and says little of the
+    rest."""
+    (scale, zero_point), format = plan.parameters(tensor), plan.sites[tensor].format
+    if format.is_float:
+        return np.zeros_like(rows[:1, :1])
+    least, greatest = (np.float32(end - int(zero_point)) for end in format.bounds)
+    # Rounding the zero point may cut off part of a small negative side, and that is no rare event.
+    steps = np.clip(rows / scale, least - np.float32(least > -8), greatest)
+    return (np.maximum(np.rint(steps), least) - steps).sum((0, 1), keepdims=True) * scale
 
 
 def known_range(plan: Plan, group: str) -> tuple[Range, str] | None:

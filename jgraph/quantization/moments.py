@@ -77,6 +77,7 @@ class Moments:
     def __init__(self) -> None:
         self.count = 0
         self._sums: list[np.ndarray] = []
+        self._rounding: np.ndarray | float = 0.0
         self._pending: list[tuple[np.ndarray, ...]] = []
 
     def add(self, *rows: np.ndarray) -> None:
@@ -84,6 +85,14 @@ class Moments:
         self._pending.append(rows)
         if sum(parts[0].shape[1] for parts in self._pending) >= BUFFERED_ROWS:
             self._flush()
+
+    def add_rounding(self, error: np.ndarray) -> None:
+        """Adds the summed error of quantizing `x`, as [matrix, 1, column]."""
+        self._rounding = self._rounding + error[:, 0]
+
+    @property
+    def mean_rounding(self) -> np.ndarray | float:
+        return self._rounding / self.count
 
     def result(self, centred: bool) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The means of what was added, and the mean product of `x` with each: their covariance if `centred`."""

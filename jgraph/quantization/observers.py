@@ -15,7 +15,7 @@ FRACTIONS = np.geomspace(1, 1 / 64, 128)
 # values that lie on a grid already, such as pixels.
 WORTHWHILE = 0.9
 # Rounding errors are independent and average out in later layers. Clipping errors have one sign and come in clusters.
-CLIPPING_WEIGHT = 3.0
+CLIPPING_WEIGHT = 1.5
 ENTROPY_BINS = 2048
 RESPONSE_POINTS = 4096
 

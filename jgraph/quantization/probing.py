@@ -18,10 +18,13 @@ from jgraph.ir.inference import Spec, infer
 from jgraph.numerics import min_max
 from jgraph.numerics.arrays import Array, is_float
 from jgraph.passes.masks import masked_tensors
+from jgraph.quantization.cost import total_work
 from jgraph.quantization.flow import activations
 from jgraph.quantization.samples import Samples, real_rows
 
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+# From this many multiply-adds on, the fastest kernels make up for the time that they take to compile.
+WORTH_FREEZING = 1e11
 
 
 class Probe(NamedTuple):
@@ -62,13 +65,23 @@ class Prober:
     Args:
         watched: The tensors whose extremes are taken, and which must be finite.
         sampled: Further probes, for their rows only.
+        fixed_weights: Whether the graph's own weights are the only ones that will be used.
     """
 
-    def __init__(self, graph: Graph, samples: Samples, watched: Sequence[Probe], sampled: Sequence[Probe] = ()) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        samples: Samples,
+        watched: Sequence[Probe],
+        sampled: Sequence[Probe] = (),
+        fixed_weights: bool = True,
+    ) -> None:
         self.graph, self.watched = graph, {probe.tensor: probe for probe in watched}
         self.probes = tuple(probe for probe in dict.fromkeys([*watched, *sampled]) if probe.rows)
         self.tensors = tuple(dict.fromkeys(probe.tensor for probe in (*watched, *sampled)))
         self.program = samples.lower(graph, self.tensors)
+        if fixed_weights and total_work(graph) * len(samples) > WORTH_FREEZING:
+            self.program = self.program.frozen
         self._run = _compiled(self.program.key, tuple(watched), self.probes, samples.device, samples.mesh)
         self._masked = masked_tensors(graph)
         self._shapes = functools.lru_cache(maxsize=8)(self._infer_shapes)

@@ -64,8 +64,8 @@ def finish(plan: Plan, samples: Samples | None) -> Plan:
         spans = {name: (found[0, 0].min(), found[0, 1].max()) for name, found in extremes.items()}
         plan = place(replace(plan, excluded=unlike_joins(plan, spans | dict(plan.given))))
         plan = equalization.equalize(plan, channels, extremes) if channels else plan
-    plan, moments = survey.fit(plan, fitted)
-    plan = quantize_weights(plan, moments, later={node.name for node in refined})
+    plan = survey.ranges(plan, fitted)
+    plan = quantize_weights(plan, survey.moments(plan, fitted), later={node.name for node in refined})
     plan = refine(plan, [plan.graph.node(node.name) for node in refined], fitted)
     if held_out:
         plan = check(plan, held_out, lambda: survey.prober.read(held_out, "Checking", only=()))

@@ -10,6 +10,7 @@ from jgraph.ir import Descriptor, Graph, Node
 from jgraph.passes.draft import Draft
 from jgraph.progress import track
 from jgraph.quantization.cost import total_work
+from jgraph.quantization.measurement import rounding_error
 from jgraph.quantization.moments import Matrices, Moments
 from jgraph.quantization.plan import Plan, Slot
 from jgraph.quantization.probing import Prober
@@ -39,7 +40,7 @@ def refine(plan: Plan, layers: list[Node], samples: Samples) -> Plan:
         return plan
     matrices = {layer.name: Matrices.of(plan.graph, layer, len(samples)) for layer in layers}
     exact = _with_weights(replace(plan, weights={}, biases={}))
-    prober = Prober(exact, samples, [], [found.probe for found in matrices.values()])
+    prober = Prober(exact, samples, [], [found.probe for found in matrices.values()], fixed_weights=False)
     for name, found in track(matrices.items(), "Refining weights", len(layers)):
         params, moments = samples.lower(_with_weights(plan), prober.tensors).params, Moments()
         for batch in samples.read("Measuring drift"):
@@ -47,6 +48,8 @@ def refine(plan: Plan, layers: list[Node], samples: Samples) -> Plan:
                 prober.read_batch(samples, batch, p, [found.probe]).rows[found.probe] for p in (None, params)
             )
             moments.add(found.rows(now), found.rows(now - before))
+            if name in plan.readers:
+                moments.add_rounding(found.rows(rounding_error(plan, found.probe.tensor, now)))
         weight, bias = compensate(plan, Slot(name, 1), found, moments)
         biases = {} if bias is None else {name: bias}
         plan = replace(plan, weights={**plan.weights, Slot(name, 1): weight}, biases={**plan.biases, **biases})

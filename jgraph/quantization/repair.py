@@ -21,13 +21,13 @@ from jgraph.quantization.samples import Samples, real_rows
 from jgraph.quantization.weights import quantize_weights
 
 # Below GOOD dB, repairs are looked for. Below POOR dB, they may cost more, and the report warns if they do not help.
-GOOD, POOR = 20.0, 12.0
+GOOD, POOR = 20.0, 8.0
 # The share of the graph's work that repairs may move to float kernels.
-AFFORDABLE, AFFORDABLE_IF_POOR = 0.03, 0.3
+AFFORDABLE, AFFORDABLE_IF_POOR = 0.06, 0.3
 # The share of all weights that repairs may store in 16 bits.
 WIDENED_SHARE = 0.1
 # A quantizer with a smaller share of the error is left alone.
-DOMINANT = 0.04
+DOMINANT = 0.03
 
 
 def check(plan: Plan, held_out: Samples, readings: Callable[[], Iterator[Reading]]) -> Plan:

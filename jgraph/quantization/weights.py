@@ -72,7 +72,8 @@ def compensate(
     if not has_bias:
         return best, None
     float_mean = means[0] - means[1] if drift else means[0]
-    shift = float_mean[:, None] @ original - means[0][:, None] @ matrices.stack(best.dequantize())
+    seen_mean = means[0] + moments.mean_rounding
+    shift = float_mean[:, None] @ original - seen_mean[:, None] @ matrices.stack(best.dequantize())
     bias = plan.graph.constants.get(layer.input(2), np.float32(0))
     return best, bias + matrices.per_output(shift[:, 0])
 
