@@ -73,7 +73,7 @@ class Model:
             for path, module in nnx().iter_modules(params):
                 if path and callable(module):
                     paths[id(module)] = path
-                    object.__setattr__(module, "__class__", _scoped(type(module)))
+                    object.__setattr__(module, "__class__", _scoped(module.__class__))
         with _setting(paths), linen.intercept_methods(self._intercept):
             outputs = self._function(*[params] * self._takes_params, *args, **kwargs)
         after = named_weights(params) if self._graphdef is not None else {}

@@ -108,11 +108,6 @@ class Stream:
         graph = draft.builder.build(list(named.values()))
         return rename(graph, {tensor: name for name, tensor in named.items()})
 
-    def __getattr__(self, name: str) -> Any:
-        if name in Graph.__dataclass_fields__:
-            raise NotBuiltError("a Stream is not a graph yet. Call its build() first.")
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
     def __repr__(self) -> str:
         end = f"ending in {self.tail}: {self.descriptor}" if self._tails else "empty"
         return f"<{type(self).__name__} {self.draft.builder.name}, {end}>"
@@ -153,10 +148,6 @@ class SubStream(Stream):
         if not isinstance(stream, Stream):
             raise GraphError(f"a SubStream branches from a Stream, not from {stream!r}.")
         self.draft, self.layout, self._tails = stream.draft, stream.layout, stream._tails
-
-
-class NotBuiltError(GraphError, AttributeError):
-    """A Stream was passed where a graph belongs."""
 
 
 def _rewind(builder: GraphBuilder, constants: int, nodes: int, layers: set[str]) -> GraphBuilder:

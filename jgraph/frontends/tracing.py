@@ -41,7 +41,7 @@ class Trace:
 def trace(model: Any, /, *examples: Any, params: Any = None, dynamic: Any = None, **keywords: Any) -> Graph:
     """The graph of what a model computes for inference.
 
-    >>> print(*trace(lambda x: x * jax.nn.sigmoid(x), np.zeros((1, 4), np.float32)).nodes)
+    >>> print(*trace(lambda x: x * jax.nn.sigmoid(x), jax.numpy.zeros((1, 4))).nodes)
     node 'silu' (Silu)
 
     Args:

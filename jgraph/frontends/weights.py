@@ -49,7 +49,7 @@ def unused_metadata(names: Iterable[str]) -> dict[str, str]:
 
 
 def with_weights(graph: Graph, weights: Any) -> Graph:
-    """A float graph with new values for some or all of its weights. Nothing is traced or compiled again.
+    """A float graph with new values for some or all of its weights. Nothing is traced again.
 
     Args:
         graph: A graph from `trace`, a Stream or a file.

@@ -72,7 +72,7 @@ def load(
         CLASSIFIERS[name].add_layers(stream)
         stream << Output("y")
     else:
-        yolo.yolov3(stream)
+        yolo.yolov3(stream, trained=weights is not None)
     return replace(stream.build(), metadata=preprocessing(name, layout=layout, size=size).to_metadata())
 
 

@@ -33,9 +33,9 @@ ANCHORS = {
 HEAD_CHANNELS = 3 * (5 + CLASSES)
 
 
-def yolov3(stream: Stream) -> None:
+def yolov3(stream: Stream, trained: bool) -> None:
     """Its outputs are the raw heads "stride32", "stride16" and "stride8", which are the detector's inputs."""
-    skips = _darknet53(stream)
+    skips = _darknet53(stream, trained)
     for stride, width in zip(ANCHORS, (512, 256, 128)):
         name = f"head{stride}"
         if stride < 32:
@@ -79,7 +79,7 @@ def _decode(head: Stream, stride: int, cells: tuple[int, ...]) -> tuple[Stream, 
     return centre, extent, objectness << Sigmoid(name=f"{name}.objectness"), classes << Sigmoid(name=f"{name}.classes")
 
 
-def _darknet53(stream: Stream) -> Mapping[int, Stream]:
+def _darknet53(stream: Stream, trained: bool) -> Mapping[int, Stream]:
     """Adds the backbone, and returns the end of each stage by its stride."""
     _conv(stream, "stem", 32, 3)
     ends = {}
@@ -89,12 +89,13 @@ def _darknet53(stream: Stream) -> Mapping[int, Stream]:
         for index in range(depth):
             shortcut, name = SubStream(stream), f"stage{stage}.{index}"
             _conv(stream, f"{name}.reduce", width // 2, 1)
-            _conv(stream, f"{name}.expand", width, 3)
+            # At full size, 23 random branches would grow the heads until the detector's exponential overflows.
+            _conv(stream, f"{name}.expand", width, 3, scale=True if trained else 0.1)
             stream << Add(shortcut, name=f"{name}.add")
         ends[2**stage] = SubStream(stream)
     return ends
 
 
-def _conv(stream: Stream, name: str, features: int, kernel: int, stride: int = 1) -> None:
+def _conv(stream: Stream, name: str, features: int, kernel: int, stride: int = 1, scale: float = True) -> None:
     stream << Conv(features, kernel, stride, kernel // 2, bias=False, name=f"{name}.conv")
-    stream << BatchNorm(1e-6, name=f"{name}.bn") << LeakyRelu(0.1, name=f"{name}.act")
+    stream << BatchNorm(1e-6, scale=scale, name=f"{name}.bn") << LeakyRelu(0.1, name=f"{name}.act")

@@ -53,7 +53,7 @@ FUNCTIONS = {
     "unary": lambda x: [getattr(jnp, name)(x) for name in UNARY],
     "partial unary": lambda x: [
         f(jnp.tanh(x) * 0.4 + 0.5)
-        for f in (jnp.log, jnp.log1p, jnp.sqrt, lax.rsqrt, jnp.arcsin, jnp.arccos, jnp.arctanh, jnp.tan)
+        for f in (jnp.log, jnp.log2, jnp.log1p, jnp.sqrt, lax.rsqrt, jnp.arcsin, jnp.arccos, jnp.arctanh, jnp.tan)
     ],
     "powers": lambda x: (x**3, (x * x + 1) ** -2, 2.0**x, (x * x) ** 0.3, lax.erf(x), lax.erfc(x)),
     "rounding of ties": lambda x: (lax.round(jnp.round(x * 4) / 2), jnp.round(jnp.round(x * 4) / 2)),

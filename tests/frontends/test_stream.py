@@ -85,7 +85,6 @@ def test_a_branch_that_is_never_joined_is_an_error():
         (lambda: jg.Stream().build(), "is empty"),
         (lambda: images(layout="HWC"), "not a layout"),
         (lambda: images(weights=[1]), "dict of arrays"),
-        (lambda: images().nodes, r"build\(\)"),
         (lambda: images() << L.Relu, r"Write Relu\(\)"),
         (lambda: images() << images(), "Join branches"),
         (lambda: images() << nn.relu, "takes a layer"),

@@ -41,8 +41,14 @@ def test_detector_decodes_boxes(layout):
         np.testing.assert_allclose(result[..., 4:], expected[..., 4:], atol=1e-6)
 
 
-def test_quantized_detector_keeps_its_scores():
-    quantized, inputs = jg.quantize(jg.zoo.load("yolov3_detector"), heads(4, seed=0)), heads(1, seed=1)
+@pytest.mark.parametrize(("centre", "spread"), [(0, 1), (-6, 3)])
+def test_quantized_detector_keeps_its_scores(centre, spread):
+    def logits(count, seed):
+        """A trained network's scores are mostly background, far below zero."""
+        is_score = np.arange(255) % 85 >= 4
+        return {name: np.where(is_score, spread * x + centre, x / 2) for name, x in heads(count, seed).items()}
+
+    quantized, inputs = jg.quantize(jg.zoo.load("yolov3_detector"), logits(2, seed=0)), logits(1, seed=1)
     assert any(node.op.name == "Quantize" for node in quantized.nodes)
     scores = decode(inputs)[..., 4:]
     for result in (np.asarray(jg.compile(quantized)(inputs)), run_ort(quantized, inputs)):
@@ -50,10 +56,10 @@ def test_quantized_detector_keeps_its_scores():
 
 
 def test_network_has_darknets_size_and_feeds_the_detector():
-    network, detector = jg.zoo.load("yolov3", pretrained=False), jg.zoo.load("yolov3_detector")
+    network, detector = jg.zoo.load("yolov3", pretrained=False, size=64), jg.zoo.load("yolov3_detector", size=64)
     assert Counter(node.op.name for node in network.nodes)["Conv"] == 75
     # Darknet's yolov3.weights is 248,007,048 bytes long, of which 20 are its header.
     assert network.nbytes - 2 * 2 * 4 == 248_007_048 - 20  # Less each upsampling's two scales.
-    assert {name: network.descriptors[name] for name in network.outputs} == {
-        name: detector.descriptors[name] for name in detector.inputs
-    }
+    detections = run_ort(detector, run_ort(network, np.full((1, 64, 64, 3), 0.5, np.float32)))
+    assert detections.shape == (1, 3 * (2 * 2 + 4 * 4 + 8 * 8), 85)
+    assert np.isfinite(detections).all()

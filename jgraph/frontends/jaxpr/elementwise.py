@@ -173,6 +173,7 @@ PRIMITIVES: dict[str, Any] = {
     "integer_pow": integer_power,
     "is_finite": lambda e, x: e.apply(ops.Less(), e.apply(ops.Abs(), x), math.inf),
     "log1p": lambda e, x, **_: e.apply(ops.Log(), e.apply(ops.Add(), x, 1)),
+    "log2": lambda e, x, **_: e.apply(ops.Div(), e.apply(ops.Log(), x), math.log(2)),
     "max": maximum,
     "min": minimum,
     "mul": _commutative(ops.Mul(), 1, ops.And(), true_is_neutral=True),

@@ -85,12 +85,12 @@ def _scatter(reduction: str) -> Any:
             raise NoOpError
         for axis, start in starts.items():
             clamped = _clamped(e, start, x.shape[axis] - sizes[axis])
-            before, after = (e.builder.examples[value.name] for value in (start, clamped))
+            examples: Any = [e.builder.examples[value.name] for value in (start, clamped)]
             if mode == GatherScatterMode.CLIP:
                 starts[axis] = clamped
             elif sizes[axis] == 1 and (raw := _unwrapped(e, start, x.shape[axis])):
                 starts[axis] = raw
-            elif not (e.is_static(start.name) and isinstance(before, np.ndarray) and np.array_equal(before, after)):
+            elif not (e.is_static(start.name) and isinstance(examples[0], np.ndarray) and np.array_equal(*examples)):
                 raise NoOpError  # The op has no way to drop a window that starts outside.
         starts |= _batch_positions(e, indices, numbers.operand_batching_dims, numbers.scatter_indices_batching_dims)
         return _write(e, x, starts, sizes, Labelled(updates, labels), reduction)

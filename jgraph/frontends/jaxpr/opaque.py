@@ -85,8 +85,8 @@ def _resolved(param: Any, values: Mapping[str, int]) -> Any:
     if not _is_symbolic(param):
         return param
     if isinstance(param, Jaxpr | ClosedJaxpr):
-        jaxpr: Any = opened(param)[0]
-        specs = [jax.ShapeDtypeStruct(_resolved(var.aval.shape, values), var.aval.dtype) for var in jaxpr.invars]
+        inputs: Any = opened(param)[0].invars
+        specs = [jax.ShapeDtypeStruct(_resolved(var.aval.shape, values), var.aval.dtype) for var in inputs]
         traced = jax.make_jaxpr(lambda *operands: _run(param, operands, values))(*specs)
         return traced if isinstance(param, ClosedJaxpr) else traced.jaxpr
     if isinstance(param, tuple | list):
@@ -99,7 +99,8 @@ def _run(closed: Any, operands: Sequence[Array], values: Mapping[str, int]) -> l
     known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *operands)))
 
     def read(var: Any) -> Array:
-        return np.asarray(var.val, var.aval.dtype) if isinstance(var, Literal) else known[var]
+        dtype = var.aval.dtype
+        return np.asarray(var.val, dtype) if isinstance(var, Literal) else known[var]
 
     for equation in jaxpr.eqns:
         known.update(zip(equation.outvars, _bind(equation, list(map(read, equation.invars)), values)))
