@@ -51,7 +51,7 @@ class Code:
             return tap(self.kept[name][0], value, self.kept[name][1]) if tap and name in self.kept else value
 
         # On a GPU, JAX's default would round float32 products to TF32.
-        reduced = self.platform != "cpu" and jax.config.jax_default_matmul_precision is None
+        reduced = self.platform != "cpu" and jax.default_matmul_precision.value is None
         with jax.default_matmul_precision("highest") if reduced else contextlib.nullcontext():
             results = evaluate(self.graph, values, tapped if tap else None)
         return {name: _as_jax(results[name], name) for name in self.outputs}

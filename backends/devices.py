@@ -31,7 +31,7 @@ def find_device(device: DeviceLike = None, mesh: Mesh | None = None) -> Any:
         if device is not None:
             raise UnsupportedError("pass device= or mesh=, not both.")
         return batch_mesh(mesh).local_devices[0]
-    device = jax.config.jax_default_device if device is None else device
+    device = jax.default_device.value if device is None else device
     if device is None or isinstance(device, jax.Device):
         return device or jax.local_devices()[0]
     platform, _, index = str(device).partition(":")

@@ -47,7 +47,7 @@ def store_shared(graph: Graph) -> Graph:
     draft = Draft.of(graph)
     for node in graph.nodes:
         if node.op.reads_values and _is_worth_storing(graph, node.output):
-            fused = draft.declare(f"{node.output}/fused", graph.descriptors[node.output])
+            fused = draft.describe(f"{node.output}/fused", graph.descriptors[node.output])
             draft.append(replace(node, outputs=(fused, *node.outputs[1:])))
             draft.write(node.output, Store(), fused)
         else:

@@ -99,7 +99,7 @@ class _Proof:
 
     def _gathers_own_rows(self, data: str, indices: str) -> bool:
         """Whether every sample picks the same of its own rows, as in exported attention masks."""
-        patterns = []
+        patterns: list[np.ndarray] = []
         for size, examples in zip(self.sizes, (self.first, self.second)):
             picked, rows = self._values(indices, examples), examples[data].shape[0] // size
             if not isinstance(picked, np.ndarray) or picked.shape[:1] != (size,):

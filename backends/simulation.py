@@ -12,6 +12,7 @@ from jgraph.ir.range_rules import NotQuantized, SameAsInput
 from jgraph.numerics import Format, fake_quant
 from jgraph.numerics.affine import snap
 from jgraph.numerics.arrays import Array
+from jgraph.numerics.formats import INTEGER_TYPES
 from jgraph.numerics.parameters import spread
 from jgraph.ops.quantization import Affine, dynamic_parameters
 from jgraph.passes.draft import Draft
@@ -24,8 +25,8 @@ class Snap(Affine):
     float_type: str | None = None
 
     def __call__(self, x: Array, scale: Array, least: Array, greatest: Array) -> Array:
-        parameters = [spread(value, x.shape, self.axis, self.block_size) for value in (scale, least, greatest)]
-        return snap(x.astype(np.float32), *parameters, self.float_type).astype(x.dtype)
+        scale, least, greatest = (spread(v, x.shape, self.axis, self.block_size) for v in (scale, least, greatest))
+        return snap(x.astype(np.float32), scale, least, greatest, self.float_type).astype(x.dtype)
 
     def quantization(self, inputs: Array) -> None:
         return None
@@ -68,7 +69,7 @@ class _Simulation:
             if isinstance(node.op, ops.Dequantize):
                 self._dequantize(node)
             elif isinstance(node.op, ops.FakeQuant):
-                self._snap(node, node.name, node.output)
+                self._snap(node.inputs[0], _grid(node), node.name, node.output)
             else:
                 self.draft.append(node)
                 self._follow(node)
@@ -82,12 +83,14 @@ class _Simulation:
         if isinstance(op, ops.Quantize) and not self._fixed(node.inputs):
             grid, twin = _grid(node), node.inputs[0]
             if not self._same(self.grids.get(twin), grid):
-                twin = self._snap(node, draft.fresh(f"{node.name}/real"), self._declare_twin(node.output, twin))
+                twin = self._snap(twin, grid, draft.fresh(f"{node.name}/real"), self._declare_twin(node.output, twin))
             self.twins[node.output], self.grids[node.output] = twin, grid
         elif isinstance(op, ops.DynamicQuantize) and len(node.outputs) == 3:
             twin = self._declare_twin(node.output, node.inputs[0])
             self.twins[node.output] = draft.write(twin, DynamicSnap(), node.inputs[0])
             self.grids[node.output] = Grid(*node.outputs[1:])
+        elif isinstance(op, ops.Clip | ops.Cast) and node.inputs[0] in self.twins:
+            self._recode(node, op)
         elif isinstance(op, ops.Concat):
             self._move(node, node.inputs)
         elif isinstance(op.ranges, SameAsInput):
@@ -104,6 +107,20 @@ class _Simulation:
             self.draft.append(Node(self.draft.fresh(f"{node.name}/real"), node.op, inputs, outputs))
             self.twins.update(zip(node.outputs, outputs))
 
+    def _recode(self, node: Node, op: ops.Clip | ops.Cast) -> None:
+        """Follows codes that are cut to fewer bits, or cast to a type that holds them all."""
+        before, after = (self.graph.descriptors[name].dtype for name in (node.inputs[0], node.output))
+        twin, grid = self.twins[node.inputs[0]], self.grids[node.inputs[0]]
+        if before.name not in INTEGER_TYPES or after.name not in INTEGER_TYPES:
+            return
+        (least, greatest), (low, high) = Format.of(before).bounds, Format.of(after).bounds
+        if isinstance(op, ops.Clip) and self._fixed((grid.zero_point,)):
+            bounds = max(op.ranges.low, least), min(op.ranges.high, greatest)
+            name, output = self.draft.fresh(f"{node.name}/real"), self._declare_twin(node.output, twin)
+            self.twins[node.output], self.grids[node.output] = self._snap(twin, grid, name, output, bounds), grid
+        elif isinstance(op, ops.Cast) and low <= least and greatest <= high:
+            self.twins[node.output], self.grids[node.output] = twin, grid
+
     def _dequantize(self, node: Node) -> None:
         draft, codes, grid = self.draft, node.inputs[0], _grid(node)
         twin = self.twins.get(codes)
@@ -118,26 +135,26 @@ class _Simulation:
             draft.append(node)
         self.grids[node.output] = grid
 
-    def _snap(self, node: Node, name: str, output: str) -> str:
-        grid, draft = _grid(node), self.draft
-        zero_point = self.graph.constants.get(grid.zero_point)
-        if zero_point is None or grid.zero_point in self.keep:
-            return draft.append(Node(name, ops.FakeQuant(grid.axis, grid.block_size), node.inputs, (output,))).output
+    def _snap(self, x: str, grid: Grid, name: str, output: str, bounds: tuple[float, float] | None = None) -> str:
+        draft, scale = self.draft, grid.scale
+        if not self._fixed((grid.zero_point,)):
+            plain = ops.FakeQuant(grid.axis, grid.block_size)
+            return draft.append(Node(name, plain, (x, scale, grid.zero_point), (output,))).output
+        zero_point = self.graph.constants[grid.zero_point]
         format = Format.of(zero_point.dtype)
-        least, greatest = (np.float32(bound) - zero_point.astype(np.float32) for bound in format.bounds)
         # Every site has parameters of its own, so that the program does not depend on which are shared.
-        scale = grid.scale
         if self._fixed((scale,)):
             scale = draft.constant(self.graph.constants[scale], draft.fresh(f"{output}/scale"))
-        bounds = [
-            draft.constant(v, draft.fresh(f"{output}/{n}")) for n, v in (("least", least), ("greatest", greatest))
-        ]
+        least, greatest = (
+            draft.constant(np.float32(bound) - zero_point.astype(np.float32), draft.fresh(f"{output}/{role}"))
+            for role, bound in zip(("least", "greatest"), bounds or format.bounds)
+        )
         op = Snap(grid.axis, grid.block_size, format.dtype if format.is_float else None)
-        return draft.append(Node(name, op, (node.inputs[0], scale, *bounds), (output,))).output
+        return draft.append(Node(name, op, (x, scale, least, greatest), (output,))).output
 
     def _declare_twin(self, codes: str, like: str) -> str:
         dtype = self.draft.descriptors[like].dtype
-        return self.draft.declare(
+        return self.draft.describe(
             f"{codes}/real", replace(self.draft.descriptors[codes], dtype=dtype, quantization=None)
         )
 

@@ -20,7 +20,7 @@ def core_count() -> int:
 def in_streams(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """The finished results of a jitted function for each item. The items must not be traced."""
     # These settings belong to the calling thread, and decide the results' types and place.
-    wide, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    wide, device = jax.enable_x64.value, jax.default_device.value
 
     def run(item: Item) -> Result:
         with jax.enable_x64(wide), jax.default_device(device):

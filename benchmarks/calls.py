@@ -20,7 +20,6 @@ import numpy as np
 
 import jgraph as jg
 from benchmarks.common import folder
-from jgraph.errors import UnsupportedError
 from jgraph.passes.layout import to_layout
 
 LONG = 10_000
@@ -37,7 +36,7 @@ class Timings:
     def time(self, row: str, column: str) -> Iterator[None]:
         cells = self.cells.setdefault(row, {})
         cells[column], start = "-", self.clock()
-        with contextlib.suppress(UnsupportedError):
+        with contextlib.suppress(jg.Error):
             yield
             cells[column] = f"{self.clock() - start:.2f}"
 

@@ -25,11 +25,13 @@ class Draft(GraphBuilder):
         self._producers.update(dict.fromkeys(node.outputs, node))
         return node
 
-    def declare(self, wanted: str, descriptor: Descriptor) -> str:
+    def describe(self, wanted: str, descriptor: Descriptor) -> str:
         """A fresh name for a tensor that a node is about to write."""
         name = self.fresh(wanted)
         self.descriptors[name] = descriptor
         return name
+
+    declare = describe  # type: ignore[assignment]
 
     def write(self, name: str, op: Op, *inputs: str) -> str:
         """Adds a node under a fresh name that writes one declared tensor."""

@@ -78,7 +78,7 @@ class LayoutChange:
     def _read_shape(self, node: Node, op: ops.Shape) -> None:
         draft, (source, order) = self.draft, self.stored(node.inputs[0])
         sizes = draft.write(
-            draft.declare(f"{source}/shape", Descriptor((len(order),), np.dtype(np.int64))), ops.Shape(), source
+            draft.describe(f"{source}/shape", Descriptor((len(order),), np.dtype(np.int64))), ops.Shape(), source
         )
         axes = draft.constant(np.argsort(order).astype(np.int64)[op.start : op.end], draft.fresh(f"{node.name}/axes"))
         draft.swap(node, ops.Gather(), sizes, axes)
@@ -109,7 +109,7 @@ class LayoutChange:
             return self._transpose(name, *self.stored(source.inputs[0]), whole)
         if added:
             declared = tuple(range(len(order)))
-            wide = draft.declare(f"{tensor}/unsqueezed", _reordered(descriptor, declared))
+            wide = draft.describe(f"{tensor}/unsqueezed", _reordered(descriptor, declared))
             draft.write(wide, ops.Unsqueeze(declared[:added]), self.view(tensor))
             return self._transpose(name, wide, declared, order)
         return self._transpose(name, *self.stored(tensor), order)
@@ -130,7 +130,7 @@ class LayoutChange:
     def _declare(self, tensor: str, order: Order) -> str:
         if order == self._declared(tensor):
             return tensor
-        return self.draft.declare(f"{tensor}/{self.layout}", _reordered(self.graph.descriptors[tensor], order))
+        return self.draft.describe(f"{tensor}/{self.layout}", _reordered(self.graph.descriptors[tensor], order))
 
     def _declared(self, tensor: str) -> Order:
         return tuple(range(self.graph.descriptors[tensor].ndim))

@@ -1,6 +1,7 @@
 import gc
 import logging
 import weakref
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -123,6 +124,15 @@ def test_several_inputs_need_names_and_devices_must_exist():
         jg.compile(graph, device="cpu:99")
     with pytest.raises(jg.Error, match="takes a Graph, not a str"):
         jg.compile("model.onnx")
+
+
+def test_an_input_that_decides_a_shape_is_static_in_each_call():
+    graph = one_node(ops.Reshape(), (6,), np.array([-1, 3]))
+    run = jg.compile(replace(graph, inputs=("x", "layer/input1"), constants={}))
+    for shape in ([4, 3], [1, 12]):
+        assert run({"x": normal(2, 6), "layer/input1": shape}).shape == tuple(shape)
+    with pytest.raises(jg.Error, match="depends on the values in 'layer/input1'"):
+        jax.jit(run)({"x": normal(2, 6), "layer/input1": np.array([4, 3])})
 
 
 def test_an_empty_batch_gives_empty_results(run):

@@ -39,6 +39,16 @@ def test_the_gradient_passes_ops_that_move_codes():
     assert gradient(run, x).sum() == 3 * 8
 
 
+def test_the_gradient_passes_codes_that_are_cut_to_fewer_bits_and_widened():
+    builder, x = start(40)
+    codes = builder.add(ops.Clip(-8, 7), builder.add(ops.Quantize(), x, np.float32(1 / 8), np.int8(1)))
+    y = builder.add(ops.Dequantize(), builder.add(ops.Cast("int16"), codes), np.float32(1 / 8), np.int16(1))
+    graph, x = builder.build([y]), normal(3, 40)
+    run = backends.compile(graph)
+    np.testing.assert_array_equal(run(x), run_ort(graph, x, optimize=False))
+    np.testing.assert_array_equal(gradient(run, x), (x > -9.5 / 8) & (x < 6.5 / 8))
+
+
 def test_codes_can_be_read_with_other_parameters_and_returned():
     builder, x = start(6)
     codes = builder.add(ops.Quantize(), x, SCALE, ZERO, output="codes")
