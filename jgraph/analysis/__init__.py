@@ -4,5 +4,22 @@ from jgraph.analysis.comparison import Comparison, TensorPair, compare
 from jgraph.analysis.evaluation import Evaluation, evaluate
 from jgraph.analysis.export_check import ExportCheck, check_export
 from jgraph.analysis.scores import Score
+from jgraph.analysis.sensitivities import Sensitivity, sensitivity
+from jgraph.analysis.training import finetune
+from jgraph.analysis.tuning import TunedRecipe, tune
 
-__all__ = ["Comparison", "Evaluation", "ExportCheck", "Score", "TensorPair", "check_export", "compare", "evaluate"]
+__all__ = [
+    "Comparison",
+    "Evaluation",
+    "ExportCheck",
+    "Score",
+    "Sensitivity",
+    "TensorPair",
+    "TunedRecipe",
+    "check_export",
+    "compare",
+    "evaluate",
+    "finetune",
+    "sensitivity",
+    "tune",
+]

@@ -12,7 +12,6 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.ir import GraphBuilder, Node
-from jgraph.ir.range_rules import Clamped
 from jgraph.ir.report import Rescaling
 from jgraph.numerics.parameters import spread
 from jgraph.passes.fold_affine import output_channel_axis
@@ -76,9 +75,7 @@ def _smoothable(plan: Plan, channels: ChannelMap) -> dict[str, int]:
     """The sites that float ops write and only layers with weights read as codes, with their channel axes."""
     graph, found = plan.graph, {}
     for name in plan.sites:
-        producer = graph.producer(name)
-        if producer and isinstance(producer.op.ranges, Clamped):
-            producer = graph.producer(producer.inputs[0])
+        producer = plan.writer(name)
         if name in plan.given or graph.descriptors[name].ndim < 2 or (producer and producer.name in plan.readers):
             continue
         readers = [node for node in graph.consumers(name) if node.name in plan.readers]

@@ -21,7 +21,7 @@ from jgraph.ops.base import Elementwise
 from jgraph.progress import track
 from jgraph.quantization.flow import is_mover
 from jgraph.quantization.plan import Plan, Slot
-from jgraph.quantization.samples import Samples, real_rows
+from jgraph.quantization.samples import Samples
 
 
 class Source(NamedTuple):
@@ -88,11 +88,13 @@ def _sweep(program: backends.Program, amounts: tuple[str, ...], samples: Samples
     noise, signal = np.zeros((len(amounts), len(program.key.outputs))), np.zeros(len(program.key.outputs))
     for batch in samples.read("Sweeping"):
         inputs = samples.place(program, batch)
-        reference = {name: real_rows(value, batch) for name, value in run(program.params, inputs).items()}
+        reference = {name: batch.trim(np.asarray(value)) for name, value in run(program.params, inputs).items()}
         signal += [np.square(value, dtype=np.float64).sum() for value in reference.values()]
         for index, amount in enumerate(track(amounts, "Quantizers", len(amounts))):
             outputs = run({**program.params, amount: one}, inputs)
-            noise[index] += [np.square(real_rows(outputs[name], batch) - x).sum() for name, x in reference.items()]
+            noise[index] += [
+                np.square(batch.trim(np.asarray(outputs[name])) - x).sum() for name, x in reference.items()
+            ]
     return (noise[:, signal > 0] / signal[signal > 0]).sum(1) / max(np.count_nonzero(signal), 1)
 
 

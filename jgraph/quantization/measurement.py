@@ -1,12 +1,13 @@
 """The passes over calibration data that a plan needs, all served by one compiled program."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from jgraph import backends
 from jgraph.errors import RecipeError
-from jgraph.ir import Node
+from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped
 from jgraph.quantization.flow import activations, response, saturations
 from jgraph.quantization.histogram import Histogram
@@ -78,6 +79,14 @@ class Survey:
                 if reads_codes:
                     moments.add_rounding(matrices.rows(rounding_error(plan, tensor, rows)))
         return {name: (self.matrices[name], shared[key][1]) for name, key in keys.items()}
+
+    def beside(self, graph: Graph, samples: Samples) -> Iterator[tuple[Reading, dict[str, np.ndarray]]]:
+        """For each batch, the float graph's reading and another graph's outputs."""
+        run = backends.compile(graph, device=samples.device, mesh=samples.mesh)
+        for reading in self.prober.read(samples, "Checking", only=()):
+            outputs = run(reading.batch.inputs)
+            named = outputs if isinstance(outputs, Mapping) else {graph.outputs[0]: outputs}
+            yield reading, {name: reading.batch.trim(np.asarray(value)) for name, value in named.items()}
 
     def _observe(self, plan: Plan, samples: Samples) -> dict[str, Range]:
         if self.histograms:

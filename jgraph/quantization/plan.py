@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jgraph.ir import Graph, Node, QuantizedWeight
+from jgraph.ir.range_rules import Clamped
 from jgraph.ir.report import Rescaling
 from jgraph.numerics import Format, scale_and_zero_point
 from jgraph.quantization.ranges import Range, Ranges
@@ -99,6 +100,13 @@ class Plan:
         if layer.op.name not in ("Conv", "Gemm"):
             return None
         return self.biases.get(layer.name, self.graph.constants.get(layer.input(2)))
+
+    def writer(self, tensor: str) -> Node | None:
+        """The node that computes a site, looking past a ReLU or Clip that the site absorbs."""
+        node = self.graph.producer(tensor)
+        if node and node.name not in self.readers and isinstance(node.op.ranges, Clamped):
+            return self.graph.producer(node.inputs[0]) or node
+        return node
 
     def origin(self, tensor: str) -> str:
         """The user's name for a tensor."""

@@ -34,7 +34,9 @@ def prepare(graph: Graph, recipe: Recipe, ranges: Mapping[str, Any] | None) -> P
         name = prepared.node(slot.node).inputs[slot.input]
         if not np.isfinite(prepared.constants[name]).all():
             raise GraphError(f"the weight {name!r} of layer {slot.node!r} holds NaN or infinity.")
-    return Plan(prepared, recipe, _resolve_rules(graph, prepared, recipe), _forward_given(graph, prepared, ranges))
+    settings, given = _resolve_rules(graph, prepared, recipe), _forward_given(graph, prepared, ranges)
+    # With no weights to build an integer region around, quantizing can only mean all of it.
+    return Plan(prepared, recipe, settings, given, everywhere=next(weight_slots(prepared), None) is None)
 
 
 def weight_slots(graph: Graph) -> Iterator[tuple[Slot, int]]:

@@ -20,7 +20,7 @@ from jgraph.numerics.arrays import Array, is_float
 from jgraph.passes.masks import masked_tensors
 from jgraph.quantization.cost import total_work
 from jgraph.quantization.flow import activations
-from jgraph.quantization.samples import Samples, real_rows
+from jgraph.quantization.samples import Samples
 
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 # From this many multiply-adds on, the fastest kernels make up for the time that they take to compile.
@@ -102,11 +102,11 @@ class Prober:
         for probe, pick, values in zip(self.probes, picks, taken):
             if only is None or probe in only:
                 values = np.asarray(values).reshape(*pick.shape, values.shape[-1])
-                rows[probe] = real_rows(values * (pick >= 0)[..., None] if pick.min() < 0 else values, batch)
+                rows[probe] = batch.trim(values * (pick >= 0)[..., None] if pick.min() < 0 else values)
         reading = Reading(
             batch,
-            {name: real_rows(value, batch) for name, value in outputs.items()},
-            {name: real_rows(value, batch) for name, value in extremes.items()},
+            {name: batch.trim(np.asarray(value)) for name, value in outputs.items()},
+            {name: batch.trim(np.asarray(value)) for name, value in extremes.items()},
             {name: marker.shape[0] for name, marker in positions.items()},
             rows,
         )

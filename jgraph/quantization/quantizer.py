@@ -13,7 +13,7 @@ from jgraph.quantization.emission import to_graph
 from jgraph.quantization.measurement import Survey, with_ranges
 from jgraph.quantization.placement import place, unlike_joins
 from jgraph.quantization.plan import Plan
-from jgraph.quantization.preparation import prepare, weight_slots
+from jgraph.quantization.preparation import prepare
 from jgraph.quantization.recipe import Recipe
 from jgraph.quantization.refinement import layers_to_refine, refine
 from jgraph.quantization.repair import check
@@ -44,30 +44,37 @@ def quantize(
         mesh: Devices to split each batch across.
     """
     plan = prepare(graph, Recipe.of(recipe), ranges)
-    return to_graph(finish(plan, None if data is None else Samples.of(graph, data, device, mesh)))
+    if data is None:
+        return to_graph(plan_without_data(plan))
+    return to_graph(plan_with_data(plan, Samples.of(graph, data, device, mesh)))
 
 
-def finish(plan: Plan, samples: Samples | None) -> Plan:
-    """Makes every decision that a prepared plan leaves open."""
-    weightless = next(weight_slots(plan.graph), None) is None
-    plan = place(replace(plan, everywhere=weightless or (samples is None and plan.given.is_static)))
-    if samples is None:
-        plan = place(replace(plan, excluded=unlike_joins(plan, plan.given)))
-        return quantize_weights(with_ranges(plan, {}))
+def plan_without_data(plan: Plan) -> Plan:
+    """Finishes a prepared plan from the user's ranges alone. Static ranges ask for every layer, as in Arm NN."""
+    plan = replace(plan, everywhere=plan.everywhere or plan.given.is_static)
+    plan = place(replace(plan, excluded=unlike_joins(plan, plan.given)))
+    return quantize_weights(with_ranges(plan, {}))
+
+
+def plan_with_data(plan: Plan, samples: Samples) -> Plan:
+    """Finishes a prepared plan."""
     fitted, held_out = samples.split() if plan.recipe.repair else (samples, None)
     refined = layers_to_refine(plan, fitted)
+    plan, survey = plan_activations(plan, fitted, refined)
+    plan = quantize_weights(plan, survey.moments(plan, fitted), later=refined)
+    plan = refine(plan, refined, fitted)
+    return survey.widen(check(plan, survey, held_out), held_out) if held_out else plan
+
+
+def plan_activations(plan: Plan, samples: Samples, refined: list[str]) -> tuple[Plan, Survey]:
+    """The plan placed, equalized and with its ranges, and the survey that measured it."""
+    plan = place(plan)
     channels = equalization.map_channels(plan) if plan.recipe.equalize else None
     axes = equalization.channel_axes(plan, channels) if channels else {}
-    survey = Survey(plan, fitted, axes, [node for node in compensable_layers(plan) if node not in refined])
+    survey = Survey(plan, samples, axes, [node for node in compensable_layers(plan) if node.name not in refined])
     if axes or plan.everywhere:
-        extremes = survey.extremes(fitted)
+        extremes = survey.extremes(samples)
         spans = {name: (found[0, 0].min(), found[0, 1].max()) for name, found in extremes.items()}
         plan = place(replace(plan, excluded=unlike_joins(plan, spans | dict(plan.given))))
         plan = equalization.equalize(plan, channels, extremes) if channels else plan
-    plan = survey.ranges(plan, fitted)
-    plan = quantize_weights(plan, survey.moments(plan, fitted), later={node.name for node in refined})
-    plan = refine(plan, [plan.graph.node(node.name) for node in refined], fitted)
-    if held_out:
-        plan = check(plan, held_out, lambda: survey.prober.read(held_out, "Checking", only=()))
-        plan = survey.widen(plan, held_out)
-    return plan
+    return survey.ranges(plan, samples), survey

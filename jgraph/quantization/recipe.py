@@ -217,7 +217,7 @@ class Recipe(Settings, Tabular):
         rules = [
             (rule.layer or "*", rule.op or "*", *setting) for rule in self.rules for setting in rule.given().items()
         ]
-        tables = [Table("Settings", ("setting", "value"), list(self.given().items()))]
+        tables = [Table("Settings", ("setting", "value"), [(key, str(value)) for key, value in self.given().items()])]
         return tables + [Table("Rules", ("layer", "op", "setting", "value"), rules)] * bool(rules)
 
 

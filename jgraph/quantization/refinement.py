@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from jgraph import ops
-from jgraph.ir import Descriptor, Graph, Node
+from jgraph.ir import Descriptor, Graph
 from jgraph.passes.draft import Draft
 from jgraph.progress import track
 from jgraph.quantization.cost import total_work
@@ -22,9 +22,9 @@ BUDGET = 1e13
 FEWEST_LAYERS, MOST_LAYERS = 2, 64
 
 
-def layers_to_refine(plan: Plan, samples: Samples) -> list[Node]:
+def layers_to_refine(plan: Plan, samples: Samples) -> list[str]:
     """The layers whose rounding is "refined", or, in a large model, as many as the budget allows, evenly spaced."""
-    layers = [node for node in compensable_layers(plan) if plan.settings[node.name].rounding == "refined"]
+    layers = [node.name for node in compensable_layers(plan) if plan.settings[node.name].rounding == "refined"]
     if not layers:
         return []
     graph = plan.graph
@@ -34,11 +34,11 @@ def layers_to_refine(plan: Plan, samples: Samples) -> list[Node]:
     return layers[:: -math.ceil(len(layers) / count)][::-1]
 
 
-def refine(plan: Plan, layers: list[Node], samples: Samples) -> Plan:
+def refine(plan: Plan, layers: list[str], samples: Samples) -> Plan:
     """Quantizes these layers, given that the plan has every other weight already."""
     if not layers:
         return plan
-    matrices = {layer.name: Matrices.of(plan.graph, layer, len(samples)) for layer in layers}
+    matrices = {name: Matrices.of(plan.graph, plan.graph.node(name), len(samples)) for name in layers}
     exact = _with_weights(replace(plan, weights={}, biases={}))
     prober = Prober(exact, samples, [], [found.probe for found in matrices.values()], fixed_weights=False)
     for name, found in track(matrices.items(), "Refining weights", len(layers)):

@@ -1,23 +1,20 @@
 """Checks a plan on samples that it was not fitted to, and repairs the few quantizers that dominate a poor result."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from jgraph import backends
 from jgraph.ir import Node
-from jgraph.ir.range_rules import Clamped
 from jgraph.numerics.arrays import is_float
 from jgraph.quantization.cost import total_work, work
 from jgraph.quantization.emission import to_graph
 from jgraph.quantization.error_estimates import Source, estimate_errors
 from jgraph.quantization.flow import is_mover
-from jgraph.quantization.measurement import with_ranges
+from jgraph.quantization.measurement import Survey, with_ranges
 from jgraph.quantization.placement import place
 from jgraph.quantization.plan import Plan
-from jgraph.quantization.probing import Reading
-from jgraph.quantization.samples import Samples, real_rows
+from jgraph.quantization.samples import Samples
 from jgraph.quantization.weights import quantize_weights
 
 # Below GOOD dB, repairs are looked for. Below POOR dB, they may cost more, and the report warns if they do not help.
@@ -30,14 +27,14 @@ WIDENED_SHARE = 0.1
 DOMINANT = 0.03
 
 
-def check(plan: Plan, held_out: Samples, readings: Callable[[], Iterator[Reading]]) -> Plan:
+def check(plan: Plan, survey: Survey, held_out: Samples) -> Plan:
     """The plan with its SQNR on the held-out samples, repaired if that is low and a repair raises it."""
-    plan = _measured(plan, held_out, readings())
+    plan = _measured(plan, survey, held_out)
     if not plan.sqnr or _overall(plan) >= GOOD:
         return plan
     errors = estimate_errors(plan, held_out)
     repaired, sources = _repair(plan, errors)
-    if sources and _overall(repaired := _measured(repaired, held_out, readings())) > _overall(plan):
+    if sources and _overall(repaired := _measured(repaired, survey, held_out)) > _overall(plan):
         gain = _overall(repaired) - _overall(plan)
         plan = repaired.noting(f"Gained {gain:.1f} dB by giving more precision to {_list(plan, sources)}.")
         errors = {source: error for source, error in errors.items() if source not in sources}
@@ -50,23 +47,25 @@ def check(plan: Plan, held_out: Samples, readings: Callable[[], Iterator[Reading
     return plan
 
 
-def _measured(plan: Plan, samples: Samples, readings: Iterator[Reading]) -> Plan:
-    run = backends.compile(to_graph(plan), device=samples.device, mesh=samples.mesh)
-    names = [name for name in plan.graph.outputs if is_float(plan.graph.descriptors[name].dtype)]
-    powers = np.zeros((len(names), 2))
-    for reading in readings:
-        outputs = run(reading.batch.inputs)
-        for row, name in zip(powers, names):
-            exact = reading.outputs[name].astype(np.float64)
-            value = real_rows(outputs[name] if isinstance(outputs, dict) else outputs, reading.batch)
-            finite = np.isfinite(exact)
-            row += np.square(exact[finite]).sum(), np.square(value[finite] - exact[finite]).sum()
+def _measured(plan: Plan, survey: Survey, samples: Samples) -> Plan:
+    powers: dict[str, np.ndarray] = {}
+    for reading, outputs in survey.beside(to_graph(plan), samples):
+        for name, pair in energies(reading.outputs, outputs).items():
+            powers[name] = powers.get(name, 0) + pair
     sqnr = {
-        name: 10 * np.log10(signal / max(noise, signal * 1e-15))
-        for name, (signal, noise) in zip(names, powers)
-        if signal
+        name: 10 * np.log10(signal / max(noise, signal * 1e-15)) for name, (signal, noise) in powers.items() if signal
     }
     return replace(plan, sqnr={name: round(float(value), 2) for name, value in sqnr.items()})
+
+
+def energies(exact: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The sums of squares of each float output and of its error. Masked entries do not count."""
+    found = {}
+    for name, x in exact.items():
+        if is_float(x.dtype):
+            x, y = x[np.isfinite(x)].astype(np.float64), outputs[name][np.isfinite(x)]
+            found[name] = np.array([np.square(x).sum(), np.square(y - x).sum()])
+    return found
 
 
 def _overall(plan: Plan) -> float:
@@ -91,7 +90,7 @@ def _repair(plan: Plan, errors: dict[Source, float]) -> tuple[Plan, list[Source]
     for source in sorted(dominant, key=lambda source: errors[source] / (price(source) + 1), reverse=True):
         layers, size = _layers(plan, source), sizes[source.name] if source.kind == "weights" else 0
         # What the user asked for by a rule or a range stands.
-        is_users = source.name in plan.given or any(_has_rule(plan, node) for node in layers)
+        is_users = source.name in plan.given or any(_has_rule(plan, node, source) for node in layers)
         if is_users or price(source) > budget or size > room:
             continue
         budget, room = budget - price(source), room - size
@@ -107,8 +106,9 @@ def _repair(plan: Plan, errors: dict[Source, float]) -> tuple[Plan, list[Source]
     return quantize_weights(with_ranges(plan, {})), chosen
 
 
-def _has_rule(plan: Plan, node: Node) -> bool:
-    return any(rule.matches(node.name, [node.op.name]) for rule in plan.recipe.rules)
+def _has_rule(plan: Plan, node: Node, source: Source) -> bool:
+    rules = [rule for rule in plan.recipe.rules if rule.matches(node.name, [node.op.name])]
+    return any(rule.activations or (rule.weights and source.kind == "weights") for rule in rules)
 
 
 def _layers(plan: Plan, source: Source) -> list[Node]:
@@ -116,9 +116,7 @@ def _layers(plan: Plan, source: Source) -> list[Node]:
     graph = plan.graph
     if source.kind == "weights":
         return [graph.node(source.name)]
-    producer = graph.producer(source.name)
-    if producer and producer.name not in plan.readers and isinstance(producer.op.ranges, Clamped):
-        producer = graph.producer(producer.inputs[0])
+    producer = plan.writer(source.name)
     kernel = plan.target.kernels.get(producer.op.name) if producer else None
     must_write = (
         producer and producer.name in plan.readers and (plan.everywhere or not (kernel and kernel.float_output))

@@ -40,8 +40,8 @@ class Samples:
     mesh: Mesh | None = None
 
     @classmethod
-    def of(cls, graph: Graph, data: Any, device: Any = None, mesh: Mesh | None = None) -> "Samples":
-        source = batches(graph, data)
+    def of(cls, graph: Graph, data: Any, device: Any = None, mesh: Mesh | None = None, labels: Any = None) -> "Samples":
+        source = batches(graph, data, labels=labels)
         inputs = [graph.descriptors[name] for name in graph.inputs]
         piece = None
         if all(found.ndim and found.dynamic[0] for found in inputs) and backends.keeps_samples_apart(graph):
@@ -53,11 +53,11 @@ class Samples:
     def __len__(self) -> int:
         return self.end - self.first
 
-    def split(self) -> tuple["Samples", "Samples | None"]:
-        """The samples to fit to, and about an eighth held out, if there are enough."""
-        held = len(self) // HELD_OUT_SHARE
+    def split(self, share: int = HELD_OUT_SHARE) -> tuple["Samples", "Samples | None"]:
+        """The samples to fit to, and about one in `share` held out, if there are enough."""
+        held = len(self) // share
         # Every piece size divides this step, so the split does not depend on it.
-        step = _power_of_two(max(held, 1))
+        step = _power_of_two(len(self) // HELD_OUT_SHARE)
         boundary = (self.end - held + step // 2) // step * step
         if not held or not self.piece:
             starts = [batch.start for batch in self.source if batch.start >= self.end - held]
@@ -65,6 +65,10 @@ class Samples:
         if boundary >= self.end:
             return self, None
         return replace(self, end=boundary), replace(self, first=boundary)
+
+    def head(self, count: int) -> "Samples":
+        """The first samples, or the batches that hold them."""
+        return replace(self, end=min(self.end, self.first + count))
 
     def singly(self) -> "Samples":
         """The same samples one at a time, if the graph allows it."""
@@ -83,7 +87,8 @@ class Samples:
                 size = min(self.piece, end - offset)
                 # A short piece is filled up by repeating samples, which spares a compilation.
                 rows = slice(offset, offset + size) if size == self.piece else offset + np.arange(self.piece) % size
-                yield Batch({name: x[rows] for name, x in batch.inputs.items()}, None, batch.start + offset, size)
+                labels = None if batch.labels is None else batch.labels[offset : offset + size]
+                yield Batch({name: x[rows] for name, x in batch.inputs.items()}, labels, batch.start + offset, size)
 
     def map(self, function: Callable[[Batch], Result], description: str) -> Iterator[Result]:
         """A jitted function's result for each batch, in order. On a CPU, each core takes a batch of its own."""
@@ -99,13 +104,6 @@ class Samples:
 
     def place(self, program: backends.Program, batch: Batch) -> Any:
         return backends.place(program.pin(batch.inputs), self.device, self.mesh)
-
-
-def real_rows(value: Any, batch: Batch) -> np.ndarray:
-    """A result on the host, without the rows of samples that only fill up the batch."""
-    value = np.asarray(value)
-    rows = next((len(x) for x in batch.inputs.values() if x.ndim), 1)
-    return value[: batch.size] if value.shape[:1] == (rows,) else value
 
 
 def _power_of_two(limit: float) -> int:
