@@ -259,6 +259,6 @@ def test_arguments_of_the_wrong_kind():
 
 
 def test_names_that_are_not_text(tmp_path):
-    (tmp_path / "model.onnx").write_bytes(dense().SerializeToString().replace(b"batch", b"b\xe4tch"))
+    (tmp_path / "model.onnx").write_bytes(dense().SerializeToString().replace(b"net", b"n\xe9t"))
     with pytest.raises(FileError, match="not UTF-8"):
         jg.load(tmp_path / "model.onnx")

@@ -10,7 +10,7 @@ from jgraph.formats.onnx import from_model, to_model
 from tests.formats.node_suite import CASES, DIFFERENT, REFUSED, matching
 from tests.ops.running import plain
 
-NEWER_THAN_THE_EXPORTED_OPSET = r"bitshift_\w+_int\d|celu_b?float16"
+NEWER_THAN_THE_EXPORTED_OPSET = r"bitshift_\w+_int\d|celu_b?float16|(einsum|onehot|reversesequence).*bfloat16"
 
 
 def as_array(value):

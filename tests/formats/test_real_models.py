@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 import jgraph as jg
 from jgraph.formats.onnx import to_model
 from tests.ops.running import assert_close
-from tests.support import run_ort
+from tests.support import run_ort, sqnr
 
 # ONNX Runtime's sigmoid gives multiples of 2^-24, which shows where a detector finds nothing and all scores are tiny.
 SIGMOID_ERROR = 2.0**-22
@@ -73,6 +73,23 @@ def test_matches_onnx_runtime(data_dir, name):
     tolerance = 1e-2 if "fp16" in name else 1e-4
     for shapes in (None, MODELS[name]) if MODELS[name] else (None,):
         assert_matches(path, graph, sample(data_dir, name, shapes), tolerance)
+
+
+@pytest.mark.data
+@pytest.mark.parametrize("name", ["magika_v3_3", "mnist_cntk", "nnsplit_bilstm", "silero_vad", "squeezenet_fp16"])
+def test_quantizes_into_a_file_that_onnx_runtime_runs(data_dir, name, tmp_path):
+    graph = jg.load(data_dir / f"onnx/{name}.onnx")
+    quantized = jg.quantize(graph, [sample(data_dir, name, seed=seed) for seed in range(1, 5)])
+    jg.save(quantized, path := tmp_path / "int8.onnx")
+    stored = onnx.load(path).graph.initializer
+    integer = sum(len(tensor.raw_data) for tensor in stored if tensor.data_type in (tensor.INT8, tensor.UINT8))
+    assert integer > 0.9 * sum(len(tensor.raw_data) for tensor in stored)
+    inputs = sample(data_dir, name, MODELS[name])
+    simulated = by_name(jg.compile(quantized)(inputs), graph)
+    shipped = by_name(run_ort(path, inputs, config={"session.x64quantprecision": "1"}), graph)
+    original = by_name(run_ort(data_dir / f"onnx/{name}.onnx", inputs), graph)
+    # Ties may round either way, so the file need only be closer to the simulation than the float model is.
+    assert min(map(sqnr, simulated, shipped)) > min(map(sqnr, simulated, original))
 
 
 @pytest.mark.pretrained

@@ -106,7 +106,7 @@ class Emitter:
         kinds = schema.attributes if attributes else {}
         for key, value in sorted(attributes.items()):
             if value is not None and value != ():
-                kind = kinds[key].type.value
+                kind = int(kinds[key].type)  # type: ignore[call-overload]
                 value = {AttributeProto.FLOAT: float, AttributeProto.INT: int}.get(kind, lambda same: same)(value)
                 proto.attribute.append(helper.make_attribute(key, value, attr_type=kind))
 
