@@ -22,7 +22,8 @@ BATCH_AXIS = "batch"
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
 if jax.__version_info__ < (0, 11):
     # These releases drop optimization barriers before they fuse loops, and so recompute what a kernel reads often.
-    COMPILER_OPTIONS["cpu"]["xla_disable_hlo_passes"] = "cse_barrier_expander"
+    # Once barriers stay, the pass that compiles a tiny loop as one kernel has to go too, because it cannot take them.
+    COMPILER_OPTIONS["cpu"]["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
 
 
 def find_device(device: DeviceLike = None, mesh: Mesh | None = None) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jgraph as jg
+from jgraph import backends
 from tests.backends.networks import normal, one_node, small_cnn
 from tests.support import run_ort, sqnr
 
@@ -29,6 +30,22 @@ def test_a_mesh_gives_the_results_of_one_device(processes, tmp_path):
     finally:
         for host in hosts:
             host.kill()
+
+
+def test_the_speed_options_take_barriers_in_loops_branches_and_checkpoints():
+    barrier = jax.lax.optimization_barrier
+
+    def step(state, x):
+        a, b = barrier((state * 2, x + 1))
+        return barrier(jax.lax.cond(x > 0, lambda: barrier(a), lambda: barrier(a - b))), barrier(state)
+
+    def function(x):
+        last, states = jax.lax.scan(step, np.float32(1), x)
+        return barrier((x, last, jax.grad(lambda v: jax.checkpoint(jax.numpy.sin)(v).sum())(states)))
+
+    x = normal(6)
+    for found, wanted in zip(backends.jit(function)(x), jax.jit(function)(x), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-6)
 
 
 def test_a_mesh_must_be_one_and_excludes_a_device():

@@ -1,0 +1,77 @@
+"""Output SQNR on the real ONNX files in the data folder, beside the peers'.
+
+python -m benchmarks.files [NAME ...] [--quantizers ...]
+
+Image models get photos, scaled to their input range. The others get seeded noise in theirs.
+"""
+
+import argparse
+import functools
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.accuracy import sqnr
+from benchmarks.common import folder, session
+from benchmarks.quantizers import Inputs, run_quantizer
+
+SAMPLES = {"calibration": 32, "validation": 16}
+QUANTIZERS = ("ort minmax", "nncf", "jgraph")
+
+
+def batches(name: str, split: str) -> list[Inputs]:
+    specs = json.loads((folder("JGRAPH_DATA") / "onnx" / "inputs.json").read_text())[f"{name}.onnx"]
+    files = sorted((folder("JGRAPH_DATA") / "photos" / split).glob("*.JPEG"))[: SAMPLES[split]]
+    random = np.random.default_rng(SAMPLES[split])
+
+    def sample(file: Path, shape: list[int], dtype: str, low: float, high: float) -> np.ndarray:
+        if len(shape) == 4 and shape[0] == 1 and shape[1] in (1, 3):
+            image = Image.open(file).convert("RGB" if shape[1] == 3 else "L").resize((shape[3], shape[2]))
+            values = np.atleast_3d(image).transpose(2, 0, 1)[None] / 255
+        elif dtype == "int32":
+            values = np.resize(np.frombuffer(file.read_bytes(), np.uint8), shape) / high
+        else:
+            values = random.random(shape)
+        return np.asarray(low + values * (high - low)).astype(dtype)
+
+    return [{key: sample(file, **spec) for key, spec in specs.items()} for file in files]
+
+
+def outputs(model: Path, data: list[Inputs]) -> list[np.ndarray]:
+    runner = session(model)
+    return [np.stack(values).astype(np.float32) for values in zip(*(runner.run(None, batch) for batch in data))]
+
+
+def main() -> None:
+    root = folder("JGRAPH_DATA") / "onnx"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", default=[f.stem for f in sorted(root.glob("*.onnx")) if "int8" not in f.stem]
+    )
+    parser.add_argument("--quantizers", nargs="+", default=QUANTIZERS)
+    arguments = parser.parse_args()
+    print(
+        "The worst output's SQNR in dB, and the file's relative size.\n| File |", " | ".join(arguments.quantizers), "|"
+    )
+    for name in arguments.names:
+        model, scored, cells = root / f"{name}.onnx", batches(name, "validation"), []
+        exact = outputs(model, scored)
+        for quantizer in arguments.quantizers:
+            with tempfile.TemporaryDirectory() as scratch:
+                file = Path(scratch) / "quantized.onnx"
+                try:
+                    run_quantizer(quantizer, model, functools.partial(batches, name, "calibration"), file)
+                    worst = min(map(sqnr, exact, outputs(file, scored)))
+                    cells.append(f"{worst:.1f} ({file.stat().st_size / model.stat().st_size:.2f}×)")
+                except Exception:
+                    if quantizer.startswith("jgraph"):
+                        raise
+                    cells.append("fails")
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
