@@ -54,7 +54,7 @@ def fused(a: Array, b: Array, c: Array) -> Array:
 def fused_sum(pairs: Iterable[tuple[Array, Array]]) -> Array:
     """The sum of the pairs' products, from the first to the last."""
     (a, b), *rest = pairs
-    return functools.reduce(lambda total, pair: fused(*pair, total), rest, rounded(a * b))
+    return functools.reduce(lambda total, pair: fused(pair[0], pair[1], total), rest, rounded(a * b))
 
 
 def sum_in_order(terms: Array) -> Array:

@@ -20,7 +20,7 @@ def add_layer(draft: Draft, node: Node, fusion: Fusion, x: str, weight: str, out
     layer, source = _Layer(draft, node), fusion.inputs[0]
     x_scale, x_zero_point = (layer.shaped(name, ()) for name in source.inputs[1:])
     weight, zero_point = layer.weight(weight, fusion.inputs[1])
-    sums = draft.declare(f"{node.name}/sums", replace(draft.descriptors[node.output], dtype=np.dtype(np.int32)))
+    sums = draft.describe(f"{node.name}/sums", replace(draft.descriptors[node.output], dtype=np.dtype(np.int32)))
     ndim = draft.descriptors[weight].ndim
     if isinstance(op := node.op, ops.Conv):
         operands = (x, weight, x_zero_point, zero_point)
@@ -43,7 +43,7 @@ def add_layer(draft: Draft, node: Node, fusion: Fusion, x: str, weight: str, out
     elif fusion.bias or not node.input(2):
         draft.write(output, Rescale(), sums, offset, factor)
     else:
-        unbiased = draft.declare(f"{node.name}/product", draft.descriptors[output])
+        unbiased = draft.describe(f"{node.name}/product", draft.descriptors[output])
         bias = layer.shaped(node.inputs[2], channels) if isinstance(op, ops.Conv) else node.inputs[2]
         draft.write(output, ops.Add(), draft.write(unbiased, Rescale(), sums, offset, factor), bias)
 
@@ -64,7 +64,7 @@ class _Layer:
         specs = {name: Spec(draft.descriptors[name].shape, draft.descriptors[name].dtype) for name in names}
         known = {name: draft.constants.get(name, spec) for name, spec in specs.items()}
         (result,) = infer_node(replace(self.node, op=op, inputs=names), known)
-        output = draft.declare(f"{self.node.name}/{op.name.lower()}", Descriptor(result.shape, result.dtype))
+        output = draft.describe(f"{self.node.name}/{op.name.lower()}", Descriptor(result.shape, result.dtype))
         return draft.write(output, op, *names)
 
     def shaped(self, tensor: str, shape: tuple[int, ...]) -> str:

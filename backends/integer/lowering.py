@@ -21,7 +21,7 @@ from jgraph.passes.draft import Draft
 from jgraph.targets import ONNXRUNTIME
 from jgraph.targets.fusion import Fusion, code_bounds, code_type, is_per_tensor, same_parameters
 
-_POOLS = {ops.AveragePool: CodeAveragePool, ops.GlobalAveragePool: CodeGlobalAveragePool}
+_POOLS: dict[type[Op], type[Op]] = {ops.AveragePool: CodeAveragePool, ops.GlobalAveragePool: CodeGlobalAveragePool}
 
 
 def has_integer_kernels(graph: Graph) -> bool:
@@ -191,7 +191,7 @@ class _Lowering:
 
     def _declare(self, tensor: str, affine: Node) -> str:
         dtype = self.graph.descriptors[affine.inputs[2]].dtype
-        return self.draft.declare(f"{tensor}/codes", replace(self.graph.descriptors[tensor], dtype=dtype))
+        return self.draft.describe(f"{tensor}/codes", replace(self.graph.descriptors[tensor], dtype=dtype))
 
     def _has_grid(self, affine: Node) -> bool:
         scale, zero_point = (self.graph.constants.get(name) for name in affine.inputs[1:])

@@ -140,9 +140,10 @@ def _merge_pairs(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None
     middle, first = chain[2:]
     if any(len(graph.consumers(each.output)) > 1 or each.output in graph.outputs for each in (middle, first)):
         return None
-    parameters = [[builder.constants.get(name) for name in each.inputs[1:]] for each in chain]
-    if any(value is None or value.size != 1 for pair in parameters for value in pair):
+    constants = builder.constants
+    if not all(name in constants and constants[name].size == 1 for each in chain for name in each.inputs[1:]):
         return None
+    parameters = [[constants[name].reshape(()) for name in each.inputs[1:]] for each in chain]
     grids = [(scale.item(), zero_point.item(), zero_point.dtype) for scale, zero_point in parameters]
     dtype = grids[0][2]
     are_pairs = grids[0] == grids[1] != grids[2] == grids[3]

@@ -133,10 +133,11 @@ def sensitivity(
     *,
     model: Model,
     data: Data,
-    recipe: RecipeName = "w8a8",
+    recipe: RecipeName = "w8a8-fast",
     exact: Annotated[bool, Option("--exact", help="Quantize one tensor at a time, which is much slower.")] = False,
     top: Annotated[int, Option(metavar="N", min=1, help="How many rows to print.")] = 20,
     report: ReportPath = None,
+    device: Device = None,
     loading: ModelOptions,
     reading: DataOptions,
 ) -> None:
@@ -144,7 +145,7 @@ def sensitivity(
     _check_report(report)
     chosen = jg.Recipe.of(recipe)
     graph = loading.load(model)
-    result = jg.sensitivity(graph, reading.open(data, graph), recipe=chosen, exact=exact)
+    result = jg.sensitivity(graph, reading.open(data, graph), recipe=chosen, exact=exact, device=device)
     print(result.to_text(top))
     _write_report(report, model, result)
 

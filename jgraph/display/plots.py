@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jgraph.analysis import Comparison, Evaluation, TensorPair
+from jgraph.analysis import Comparison, Evaluation, Sensitivity, TensorPair, TunedRecipe
 from jgraph.errors import GraphError, UnsupportedError, require
 from jgraph.ir import Graph
 from jgraph.tables import shorten
@@ -77,7 +77,7 @@ def plot_error(comparison: Comparison) -> Any:
     return figure
 
 
-def plot_sensitivity(sensitivity: Any, top: int = 15) -> Any:
+def plot_sensitivity(sensitivity: Sensitivity, top: int = 15) -> Any:
     """The weights and activations with the largest shares of the output's error, from `jg.sensitivity`."""
     shares = sorted(sensitivity.shares.items(), key=lambda item: -item[1])[:top]
     figure, axes = _figure("Sensitivity", "share of the output error (%)", "", height=1.2 + 0.2 * len(shares))
@@ -89,7 +89,7 @@ def plot_sensitivity(sensitivity: Any, top: int = 15) -> Any:
     return figure
 
 
-def plot_tradeoff(results: Any, measure: str | None = None) -> Any:
+def plot_tradeoff(results: TunedRecipe | Mapping[str, Evaluation], measure: str | None = None) -> Any:
     """Accuracy against size, from `jg.tune`'s result or from evaluations by name.
 
     Args:
@@ -98,6 +98,9 @@ def plot_tradeoff(results: Any, measure: str | None = None) -> Any:
     if not isinstance(results, Mapping):
         figure, axes = _figure("Accuracy against size", "size (MB)", results.measure)
         axes.plot([point.size / 1e6 for point in results.curve], [point.value for point in results.curve], marker=".")
+        if results.chosen:
+            axes.plot(results.chosen.size / 1e6, results.chosen.value, "o", label="chosen")
+            axes.legend()
         return figure
     measures = [_measures(evaluation) for evaluation in results.values()]
     measure = _common_measure(measures, measure)

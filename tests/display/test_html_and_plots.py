@@ -114,3 +114,10 @@ def test_accuracy_against_size(evaluation):
     assert line.get_xydata().tolist() == [[evaluation.size / 1e6, evaluation.top1]]
     with pytest.raises(jg.Error, match="'agreement'"):
         display.plot_tradeoff({"a": evaluation}, "F1")
+
+
+def test_the_curve_that_tune_chose_from(graph):
+    recipe = jg.tune(graph, X, sqnr=10, recipe="w8a8-fast")
+    curve, chosen = drawn(display.plot_tradeoff(recipe)).lines
+    assert curve.get_ydata().tolist() == [point.value for point in recipe.curve]
+    assert chosen.get_ydata().tolist() == [recipe.chosen.value]

@@ -1,0 +1,104 @@
+"""Sensitivity, tuning and fine-tuning."""
+
+import itertools
+
+import numpy as np
+import optax
+import pytest
+from scipy.stats import spearmanr
+
+import jgraph as jg
+from jgraph import ops
+from jgraph.analysis.tuning import _frontier
+from tests.quantization.models import chain, images, normal, residual_network, run, start, uneven_network
+from tests.support import ort_op_types, run_ort, sqnr
+
+X, UNSEEN = images(128), images(128, seed=7)
+
+
+@pytest.fixture(scope="module")
+def graph():
+    return residual_network()
+
+
+@pytest.mark.parametrize("recipe", ["w8a8-fast", "w8a8-dynamic"])
+def test_backward_passes_rank_as_the_sweep_does(graph, recipe):
+    estimated, exact = (jg.sensitivity(graph, X, recipe, exact=exact).errors for exact in (False, True))
+    pairs = np.array([(estimated[source], error) for source, error in exact.items()])
+    assert spearmanr(*pairs.T).statistic > 0.95
+    np.testing.assert_allclose(*pairs.T, rtol=0.5)
+
+
+def test_the_sweep_measures_what_quantizing_one_layer_does(graph):
+    alone = jg.Recipe("w8", [jg.Rule("top", weights="int8")], weights="float", rounding="nearest")
+    expected = sqnr(run(graph, X), run_ort(jg.quantize(graph, recipe=alone), X))
+    errors = jg.sensitivity(graph, X, jg.Recipe("w8", rounding="nearest"), exact=True).errors
+    assert -10 * np.log10(errors["weights", "top"]) == pytest.approx(expected, abs=0.05)
+
+
+def test_the_uneven_tensor_comes_first():
+    found = jg.sensitivity(uneven_network(ops.Relu()), normal(16, 3, 6, 6))
+    assert next(iter(found.shares)) == "n1"
+    assert found.layers["activation", "n1"] == "n0"
+    assert sum(found.shares.values()) == pytest.approx(1)
+
+
+def test_outputs_count_alike_whatever_their_scale():
+    builder, weight = start(None, 16), normal(16, 16)
+    outputs = [builder.add(ops.Gemm(), "x", weight * gain, name=name) for name, gain in (("small", 1), ("large", 1024))]
+    shares = jg.sensitivity(builder.build(outputs), normal(256, 16)).shares
+    assert shares["small (weights)"] == pytest.approx(shares["large (weights)"], rel=0.4)
+
+
+def test_tuning_to_a_size(graph):
+    recipe = jg.tune(graph, X, size=5500)
+    result = jg.quantize(graph, X, recipe)
+    assert result.nbytes == recipe.chosen.size <= 5500
+    assert {weight.codes.dtype.name for weight in result.weights.values()} == {"int4", "int8"}
+    assert recipe.curve[0].size < 5500 < recipe.curve[-1].size
+    assert recipe.curve[0].value < recipe.chosen.value < recipe.curve[-1].value
+    assert type(recipe.replace(observer="minmax")) is jg.Recipe
+
+
+def test_tuning_to_an_error_limit_holds_on_other_data(graph):
+    curve = jg.tune(graph, X, size=10**6).curve
+    limit = (curve[0].value + curve[-1].value) / 2
+    result = jg.quantize(graph, X, jg.tune(graph, X, sqnr=limit))
+    assert sqnr(run(graph, UNSEEN), run_ort(result, UNSEEN)) > limit
+    assert result.nbytes < curve[-1].size
+
+
+def test_tuning_to_an_accuracy_limit(graph):
+    recipe = jg.tune(graph, X, accuracy_drop=0.05, labels=run(graph, X).argmax(1), weights=("int2", "int8"))
+    assert recipe.curve[0].value < 0.95 <= recipe.chosen.value
+
+
+@pytest.mark.parametrize(("goal", "message"), [({}, "one goal"), ({"size": 10}, "the least is"), ({"sqnr": 99}, "out of reach"), ({"accuracy_drop": 0.1}, "needs labels")])
+def test_goals_that_cannot_be_met(graph, goal, message):
+    with pytest.raises(jg.Error, match=message):
+        jg.tune(graph, X, **goal)
+
+
+def test_the_knapsack_is_optimal():
+    random = np.random.default_rng(0)
+    cost, error, rows = np.sort(random.integers(1, 40, (6, 3))), -np.sort(-random.random((6, 3))), np.arange(6)
+    everything = [(cost[rows, c].sum(), error[rows, c].sum()) for c in itertools.product(range(3), repeat=6)]
+    for choice in _frontier(cost, error):
+        assert error[rows, choice].sum() == min(e for c, e in everything if c < cost[rows, choice].sum() or e == error[rows, choice].sum())
+
+
+def test_finetuning_gains_and_exports(graph):
+    before = jg.quantize(graph, X, jg.Recipe("w8a8-fast", weights="int4"))
+    after = jg.finetune(before, X, reference=graph, steps=200)
+    assert sqnr(run(graph, UNSEEN), run_ort(after, UNSEEN)) > sqnr(run(graph, UNSEEN), run_ort(before, UNSEEN)) + 2
+    assert sqnr(run(after, UNSEEN), run_ort(after, UNSEEN)) > 45
+    assert (ort_op_types(after), after.nbytes) == (ort_op_types(before), before.nbytes)
+
+
+def test_finetuning_on_the_users_loss():
+    x = normal(250, 8)
+    labels, before = x[:, :3].argmax(1), jg.quantize(chain((None, 8), (ops.Gemm(), normal(8, 3) / 4)), x)
+    loss = optax.softmax_cross_entropy_with_integer_labels
+    after = jg.finetune(before, x, labels=labels, loss=loss, learning_rate=100, steps=200)
+    assert np.mean(run(before, x).argmax(1) == labels) < 0.6 < 0.85 < np.mean(run(after, x).argmax(1) == labels)
+    assert np.abs(after.weights["n0"].codes).max() <= 63

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+import jgraph as jg
+from jgraph import ops
+from jgraph.quantization import moments
+from tests.quantization.models import chain, normal, run
+from tests.support import sqnr
+
+
+def correlated(count, *dims, seed=0):
+    return normal(count, *dims, seed=seed) * 0.3 + normal(count, *(1,) * len(dims), seed=seed + 1) + 1
+
+
+def gain(graph, dims, better, worse):
+    x, unseen = correlated(256, *dims), correlated(64, *dims, seed=5)
+    first, second = (sqnr(run(graph, unseen), run(jg.quantize(graph, x, recipe), unseen)) for recipe in (better, worse))
+    return first - second
+
+
+@pytest.mark.parametrize(
+    ("dims", "op", "shape"),
+    [
+        ((32,), ops.Gemm(), (32, 16)),
+        ((32,), ops.Gemm(transB=True), (16, 32)),
+        ((3, 32), ops.MatMul(), (32, 16)),
+        ((4, 9), ops.Conv(dilations=(2,), pads=(2, 1)), (16, 4, 3)),
+        ((8, 5, 5), ops.Conv(group=2, strides=(2, 1), pads=(1,) * 4), (16, 4, 3, 2)),
+        ((16, 5, 5), ops.Conv(group=16), (16, 1, 3, 3)),
+        ((5, 5, 8), ops.Conv(group=2, layout="channels_last"), (3, 2, 4, 16)),
+    ],
+)
+@pytest.mark.parametrize("granularity", ["channel", "tensor"])
+def test_compensation_beats_nearest_rounding(dims, op, shape, granularity):
+    recipes = [jg.Recipe("w8", granularity=granularity, rounding=way) for way in ("compensated", "nearest")]
+    assert gain(chain((None, *dims), (op, normal(*shape))), dims, *recipes) > 4
+
+
+@pytest.mark.parametrize("settings", [{}, {"weights": "uint4", "symmetric_weights": False}, {"granularity": "channel"}])
+def test_compensation_at_4_bits(settings):
+    recipes = [jg.Recipe("w4", rounding=way, **settings) for way in ("compensated", "nearest")]
+    assert gain(chain((None, 80), (ops.Gemm(), normal(80, 16))), (80,), *recipes) > 6
+
+
+def test_wide_layers_are_compensated_in_blocks(monkeypatch):
+    monkeypatch.setattr(moments, "WIDEST_BLOCK", 20)
+    recipes = [jg.Recipe("w8", rounding=way) for way in ("compensated", "nearest")]
+    assert gain(chain((None, 8, 4, 4), (ops.Conv(group=2), normal(6, 4, 3, 3))), (8, 4, 4), *recipes) > 4
+
+
+def test_refinement_makes_up_for_earlier_layers():
+    layers = [(ops.Gemm(), normal(8, 64)), (ops.Relu(),), (ops.Gemm(), normal(64, 64) / 8), (ops.Relu(),)]
+    graph = chain((None, 8), *layers, (ops.Gemm(), normal(64, 8)))
+    recipes = [jg.Recipe("w4", granularity="channel", rounding=way) for way in ("refined", "compensated")]
+    assert gain(graph, (8,), *recipes) > 1
+
+
+def test_the_bias_takes_up_the_mean_error():
+    graph, x = chain((None, 16), (ops.Gemm(), normal(16, 8))), normal(256, 16) + 3
+    error = run(jg.quantize(graph, x, jg.Recipe("w8", weights="int4")), x) - run(graph, x)
+    assert np.abs(error.mean(0)).max() < 1e-3 * error.std()
+
+
+def test_the_smallest_layers_are_spared():
+    graph = chain((None, 2), (ops.Gemm(), normal(2, 64)), (ops.Relu(),), (ops.Gemm(), normal(64, 128)))
+    weights = jg.quantize(graph, normal(16, 2), "w4a8").weights
+    assert [weight.codes.dtype.name for weight in weights.values()] == ["int8", "int4"]
