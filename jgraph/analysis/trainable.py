@@ -13,6 +13,7 @@ from jgraph.numerics import Format
 from jgraph.numerics.affine import snap
 from jgraph.numerics.arrays import Array, is_float
 from jgraph.numerics.parameters import spread
+from jgraph.quantization.pairs import paired_axis, window_shifts
 
 Values = dict[str, dict[str, Array]]
 
@@ -58,6 +59,8 @@ class Trainable:
             },
         )
         self.program = backends.lower(opened, device=device, mesh=mesh)
+        bounds = {name: self._bounds(node) for name, node in self.weights.items()}
+        self.params = self.program.params, backends.replicate(bounds, device, mesh)
         self._first_biases = {name: self._real_bias(name) for name in self.biases}
 
     def start(self) -> Values:
@@ -73,22 +76,24 @@ class Trainable:
             "biases": {name: np.zeros(bias.shape, np.float32) for name, bias in self._first_biases.items()},
         }
 
-    def apply(self, values: Values, params: Mapping[str, Array], inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """The outputs in fake-quant. `params` are those of `program`."""
+    def apply(self, values: Values, params: Any, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The outputs in fake-quant. `params` is the attribute of that name, which a jit takes as an argument."""
+        fixed, bounds = params
         scales = {name: self.graph.constants[name] * jnp.exp(value) for name, value in values["scales"].items()}
         free = {name: scales[name] for name in self.activation_scales}
         for name, node in self.weights.items():
             scale = spread(scales[node.inputs[1]], values["codes"][name].shape, node.op.axis, node.op.block_size)
-            free[name] = self._rounded(node, values["codes"][name]) * scale
+            free[name] = self._rounded(node, values["codes"][name], bounds[name]) * scale
         free |= {name: self._bias(name, shift) for name, shift in values["biases"].items()}
-        return self.program.apply(params, {**inputs, **free})
+        return self.program.apply(fixed, {**inputs, **free})
 
     def to_graph(self, values: Values) -> Graph:
         """The quantized graph with these values, of the same structure."""
         old = self.graph.constants
         new = {name: old[name] * np.exp(np.asarray(value)) for name, value in values["scales"].items()}
         for name, node in self.weights.items():
-            new[node.inputs[0]] = np.asarray(self._rounded(node, values["codes"][name])) + self._spread(node, 2)
+            steps = self._rounded(node, values["codes"][name], self.params[1][name])
+            new[node.inputs[0]] = np.asarray(steps) + self._spread(node, 2)
         for name, layer in self.biases.items():
             bias, node = self._bias(name, np.asarray(values["biases"][name])), self.graph.producer(name)
             if node is None:
@@ -118,13 +123,21 @@ class Trainable:
         codes, parameter = (self.graph.constants[node.inputs[i]] for i in (0, index))
         return spread(parameter.astype(np.float32), codes.shape, node.op.axis, node.op.block_size)
 
-    def _rounded(self, node: Node, steps: Array) -> Array:
-        # The codes keep within those that they use now, which may be fewer than their type has.
+    def _rounded(self, node: Node, steps: Array, bounds: tuple[Array, Array]) -> Array:
+        format = Format.of(self.graph.constants[node.inputs[0]].dtype)
+        return snap(steps, 1.0, *bounds, format.dtype if format.is_float else None)
+
+    def _bounds(self, node: Node) -> tuple[np.ndarray, np.ndarray]:
+        """Codes keep within what they use now, alone and in pairs, since a kernel may saturate on more."""
         codes, zero_point = self.graph.constants[node.inputs[0]], self._spread(node, 2)
-        format, used = Format.of(codes.dtype), codes.astype(np.float32)
-        return snap(
-            steps, 1.0, used.min() - zero_point, used.max() - zero_point, format.dtype if format.is_float else None
-        )
+        used = codes.astype(np.float32)
+        least, greatest = used.min(), used.max()
+        axes = {paired_axis(layer, codes.shape) for layer in self.graph.consumers(node.output)} - {None}
+        for axis in axes if codes.dtype == np.int8 else ():
+            shifts = window_shifts(used, axis)
+            reach = np.abs(used - shifts).max()
+            least, greatest = np.maximum(least, shifts - reach), np.minimum(greatest, shifts + reach)
+        return least - zero_point, greatest - zero_point
 
     def _real_bias(self, name: str) -> np.ndarray:
         node = self.graph.producer(name)

@@ -34,6 +34,8 @@ class _Emitter:
         self.parameters: dict[str, tuple[str, str]] = {}
         self.weights: dict[tuple[str, bytes, int, int], str] = {}
         self.dynamic: dict[str, str] = {}
+        layers = [plan.graph.node(slot.node) for slot in plan.weights if slot.input == 1]
+        self.biased = {plan.bias_slot(layer): layer for layer in layers if plan.bias(layer) is not None}
 
     def run(self) -> Graph:
         for name in (*self.graph.inputs, *self.graph.constants):
@@ -59,8 +61,9 @@ class _Emitter:
         for index in range(len(inputs)):
             if weight := plan.weights.get(Slot(node.name, index)):
                 inputs[index] = self._weight(node, index, weight)
-        if Slot(node.name, 1) in plan.weights and (bias := plan.bias(node)) is not None:
-            inputs[2:] = [self._bias(node, bias)]
+        for index in range(3):
+            if layer := self.biased.get(Slot(node.name, index)):
+                inputs[index : index + 1] = [self._bias(layer)]
         outputs = [self.builder.fresh(f"{x}/float") if x in sites and sites[x].exclusive else x for x in node.outputs]
         emitted = replace(node, inputs=tuple(inputs), outputs=tuple(outputs))
         if is_gated(node.op) and self._gate_fits_kernels(node):
@@ -145,9 +148,12 @@ class _Emitter:
         inputs = self._constant(f"{name}/codes", weight.codes), *self._store(name, (weight.scale, weight.zero_point))
         return self._add(ops.Dequantize(weight.axis, weight.block_size), f"{name}/dequantized", *inputs)
 
-    def _bias(self, layer: Node, bias: np.ndarray) -> str:
+    def _bias(self, layer: Node) -> str:
         weight, input_scale = self.plan.weights[Slot(layer.name, 1)], self.plan.input_scale(layer)
-        if input_scale is None or weight.block_size or weight.codes.itemsize > 1:
+        bias = np.asarray(self.plan.bias(layer))
+        # A grouped transposed convolution has fewer scales than outputs.
+        fits_scales = weight.scale.size in (1, bias.size) and not weight.block_size and weight.codes.itemsize == 1
+        if input_scale is None or not fits_scales or isinstance(layer.op, ops.MatMul):
             return self._constant(f"{layer.name}/bias", bias)
         return self._int32_bias(layer.name, bias, input_scale * weight.scale)
 

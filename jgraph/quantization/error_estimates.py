@@ -163,10 +163,13 @@ class _Blender:
             others: list[Any] = [
                 weights[i].dequantize() if i in weights else self._detached(x) for i, x in enumerate(inputs)
             ]
-            if node.name in plan.biases:
+            is_product = isinstance(node.op, ops.MatMul)
+            if node.name in plan.biases and not is_product:
                 others[2:] = [plan.biases[node.name]]
-            rounded = self.builder.add_node(node.op, *others, name=self.builder.fresh(f"{node.name}/rounded"))
-            for name, before, after in zip(node.outputs, exact.outputs, rounded.outputs):
+            rounded = self.builder.add_node(node.op, *others, name=self.builder.fresh(f"{node.name}/rounded")).outputs
+            if node.name in plan.biases and is_product:
+                rounded = (self._add(ops.Add(), *rounded, plan.biases[node.name] - replace(plan, biases={}).bias(node)),)
+            for name, before, after in zip(node.outputs, exact.outputs, rounded):
                 if is_float(self.graph.descriptors[name].dtype):
                     self.builder.add(Blend(), before, after, self._amount(Source("weights", node.name)), output=name)
                 else:

@@ -15,6 +15,8 @@ from jgraph.quantization.statistics import SIDES
 
 # Full equalization is not among them: the next layer's weights take up the unevenness, and they are rounded too.
 EXPONENTS = (0, 0.25, 0.375, 0.5, 0.625, 0.75)
+# The share of the channels, the narrowest, that are all taken to be as wide as the widest of them.
+FLOORS = (0, 0.25, 0.5, 0.9)
 SMALLEST_RELATIVE_RANGE = 1e-3
 # Behind a clamp, a tensor's range cannot grow, so each channel keeps this much room above its own.
 ROOM_BELOW_CLAMP = 1.5
@@ -58,7 +60,8 @@ def choose_powers(tensors: list[tuple[Reach, np.ndarray]]) -> tuple[np.ndarray, 
     for (reach, _), place in zip(tensors, places):
         np.maximum.at(relative, place, reach.relative)
     relative[ids == PINNED] = 1
-    candidates = [_as_powers(relative**exponent) for exponent in EXPONENTS]
+    floors = np.quantile(relative, FLOORS)
+    candidates = [_as_powers(np.maximum(relative, floor) ** exponent) for floor in floors for exponent in EXPONENTS]
     noise = np.array(
         [
             [reach.noise(FACTOR_STEP ** powers[place]) for (reach, _), place in zip(tensors, places)]

@@ -20,6 +20,7 @@ class Histogram:
         self.low, self.high = np.inf, -np.inf
         self._counts = np.zeros(BINS, np.float32)
         self._peaks = np.zeros((2, 0))
+        self._peak_sums, self._samples = np.zeros(2), 0
 
     def add(self, values: np.ndarray, weight: float = 1.0) -> None:
         """Counts each value `weight` times."""
@@ -30,7 +31,9 @@ class Histogram:
             self._counts[: len(counts)] += counts * np.float32(weight)
 
     def add_peaks(self, minima: np.ndarray, maxima: np.ndarray) -> None:
-        """Notes the extremes of each sample, for `extended`."""
+        """Notes the extremes of each sample, for `extended` and `usual_range`."""
+        self._peak_sums += minima.sum(dtype=np.float64), maxima.sum(dtype=np.float64)
+        self._samples += len(minima)
         self._peaks = np.sort(np.concatenate([self._peaks, [-minima, maxima]], axis=1))[:, -PEAKS - 1 :]
 
     def extended(self) -> "Histogram":
@@ -47,6 +50,11 @@ class Histogram:
                 for excess in TAIL:
                     longer.add(np.array(side * (peaks[-1] + excess * decay)), max(cluster, 1) * np.exp(-excess) / 2)
         return longer
+
+    @property
+    def usual_range(self) -> np.ndarray:
+        """The mean of the samples' minima, and of their maxima."""
+        return self._peak_sums / max(self._samples, 1)
 
     @property
     def zeros(self) -> float:

@@ -73,7 +73,7 @@ class Survey:
         shared = {key: (self.matrices[name], Moments()) for name, key in keys.items()}
         for reading in self.prober.read(samples, "Measuring covariances", {key[0] for key in shared}) if shared else ():
             for (probe, _, _, tensor, reads_codes), (matrices, moments) in shared.items():
-                rows = reading.rows[probe]
+                rows = reading.without_padding(probe, reading.rows[probe])
                 rows = rows / plan.rescaled[tensor].factors if tensor in plan.rescaled else rows
                 moments.add(matrices.rows(rows))
                 if reads_codes:

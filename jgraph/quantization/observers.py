@@ -73,6 +73,10 @@ def mse_range(histogram: Histogram, format: Format, response: Op | None = None) 
     step = (highs - lows[:, None]) / (2**format.bits - 1)
     rounding = step**2 / 12 * (sums[3, -1] - below[3][:, None] - above[3])
     error = clipping(below, at_lows)[:, None] + clipping(above, at_highs) + rounding
+    if response is None:
+        # What every sample has is no stray value, however rare. A transformer's attention sinks, for one, depend on it.
+        usual_low, usual_high = histogram.usual_range
+        error[1:][lows[1:] > min(usual_low, 0)] = error[:, 1:][:, highs[1:] < max(usual_high, 0)] = np.inf
     if format.symmetric:
         error = np.where(np.eye(len(FRACTIONS), dtype=bool), error, np.inf)
     low, high = np.unravel_index(np.argmin(error), error.shape)

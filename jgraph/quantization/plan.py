@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jgraph import ops
 from jgraph.ir import Graph, Node, QuantizedWeight
 from jgraph.ir.range_rules import Clamped
 from jgraph.ir.report import Rescaling
 from jgraph.numerics import Format, scale_and_zero_point
+from jgraph.ops.linear import Convolution
 from jgraph.quantization.ranges import Range, Ranges
 from jgraph.quantization.recipe import Recipe, Settings
 from jgraph.targets import TARGETS, Target
@@ -96,10 +98,22 @@ class Plan:
         return self.parameters(layer.inputs[0])[0] if layer.name in self.readers else None
 
     def bias(self, layer: Node) -> np.ndarray | None:
-        """A convolution's or dense layer's constant bias, corrected if it has been."""
-        if layer.op.name not in ("Conv", "Gemm"):
+        """A layer's constant bias, corrected if it has been."""
+        slot = self.bias_slot(layer)
+        stored = self.graph.constants.get(self.graph.node(slot.node).input(slot.input)) if slot else None
+        return self.biases.get(layer.name, stored)
+
+    def bias_slot(self, layer: Node) -> Slot | None:
+        """Where a layer's bias is or can go. A MatMul's is the constant of a float Add after it."""
+        if isinstance(layer.op, Convolution | ops.Gemm):
+            return Slot(layer.name, 2)
+        add = self.graph.sole_consumer(layer.output) if isinstance(layer.op, ops.MatMul) else None
+        if add is None or not isinstance(add.op, ops.Add) or add.name in self.readers:
             return None
-        return self.biases.get(layer.name, self.graph.constants.get(layer.input(2)))
+        index = 1 - add.inputs.index(layer.output)
+        bias = self.graph.constants.get(add.inputs[index])
+        is_bias = bias is not None and bias.shape[-1:] == (bias.size,) == self.graph.descriptors[layer.output].shape[-1:]
+        return Slot(add.name, index) if is_bias else None
 
     def writer(self, tensor: str) -> Node | None:
         """The node that computes a site, looking past a ReLU or Clip that the site absorbs."""

@@ -50,6 +50,7 @@ class Reading:
         extremes: For each watched tensor, [item, channel, 2].
         positions: How many positions each of those extremes covers.
         rows: For each probe that takes any, [item, row, tap, channel].
+        heeded: For each of those probes whose rows are tokens, which [item, row] are not padding.
     """
 
     batch: Batch
@@ -57,6 +58,10 @@ class Reading:
     extremes: dict[str, np.ndarray]
     positions: dict[str, int]
     rows: dict[Probe, np.ndarray]
+    heeded: dict[Probe, np.ndarray]
+
+    def without_padding(self, probe: Probe, rows: np.ndarray) -> np.ndarray:
+        return rows[self.heeded[probe]][None] if probe in self.heeded else rows
 
 
 class Prober:
@@ -76,6 +81,10 @@ class Prober:
         sampled: Sequence[Probe] = (),
         fixed_weights: bool = True,
     ) -> None:
+        self._masked = masked_tensors(graph)
+        self._attention = _attention_probe(graph, self._masked) if sampled else None
+        if self._attention and all(probe.tensor != self._attention.tensor for probe in watched):
+            watched = [*watched, self._attention]
         self.graph, self.watched = graph, {probe.tensor: probe for probe in watched}
         self.probes = tuple(probe for probe in dict.fromkeys([*watched, *sampled]) if probe.rows)
         self.tensors = tuple(dict.fromkeys(probe.tensor for probe in (*watched, *sampled)))
@@ -83,7 +92,6 @@ class Prober:
         if fixed_weights and total_work(graph) * len(samples) > WORTH_FREEZING:
             self.program = self.program.frozen
         self._run = _compiled(self.program.key, tuple(watched), self.probes, samples.device, samples.mesh)
-        self._masked = masked_tensors(graph)
         self._shapes = functools.lru_cache(maxsize=8)(self._infer_shapes)
 
     def read(self, samples: Samples, description: str, only: Collection[Probe] | None = None) -> Iterator[Reading]:
@@ -98,32 +106,48 @@ class Prober:
         indices = backends.place([pick.reshape(len(pick), -1) for pick in picks], samples.device, samples.mesh)
         inputs = samples.place(self.program, batch)
         outputs, extremes, positions, taken = self._run(params or self.program.params, inputs, indices)
-        rows = {}
+        # A token that no other attends to is padding, whatever the convention of the model's mask.
+        attention = extremes.get(self._attention.tensor) if self._attention else None
+        tokens = None if attention is None else np.asarray(attention)[..., 1] > 0
+        rows, heeded = {}, {}
         for probe, pick, values in zip(self.probes, picks, taken):
             if only is None or probe in only:
                 values = np.asarray(values).reshape(*pick.shape, values.shape[-1])
                 rows[probe] = batch.trim(values * (pick >= 0)[..., None] if pick.min() < 0 else values)
+                if tokens is not None and (found := self._heeded(probe, batch, pick, tokens)) is not None:
+                    heeded[probe] = found
         reading = Reading(
             batch,
             {name: batch.trim(np.asarray(value)) for name, value in outputs.items()},
             {name: batch.trim(np.asarray(value)) for name, value in extremes.items()},
             {name: marker.shape[0] for name, marker in positions.items()},
             rows,
+            heeded,
         )
         self._check_finite(samples, reading)
         return reading
 
     def _pick(self, probe: Probe, batch: Batch) -> np.ndarray:
         """Positions as [item, row, tap], with -1 for padding. They depend on a sample's number, not on its batch."""
-        static = self.program.key.static_inputs
-        key = tuple((name, x.shape, x.tobytes() if name in static else None) for name, x in batch.inputs.items())
-        shape = self._shapes(key)[probe.tensor]
+        shape = self._shape(probe, batch)
         items, *sizes = [size for index, size in enumerate(shape) if index != probe.axis] or [1]
         taps = _patches(*probe.conv, shape) if probe.conv else np.arange(math.prod(sizes))[:, None]
         if len(taps) <= probe.rows:
             return np.broadcast_to(taps.astype(np.int32), (items, *taps.shape))
         draws = (batch.start + np.arange(items))[:, None] * probe.rows + np.arange(probe.rows)
         return taps[(draws * GOLDEN_RATIO % 1 * len(taps)).astype(int)].astype(np.int32)
+
+    def _heeded(self, probe: Probe, batch: Batch, pick: np.ndarray, tokens: np.ndarray) -> np.ndarray | None:
+        shape = self._shape(probe, batch)
+        if probe.conv or probe.axis != len(shape) - 1 or shape[:-1] not in (tokens.shape, (tokens.size,)):
+            return None
+        heeded = batch.trim(np.take_along_axis(tokens.reshape(len(pick), -1), pick[..., 0], 1))
+        return heeded if heeded.any() and not heeded.all() else None
+
+    def _shape(self, probe: Probe, batch: Batch) -> tuple[int, ...]:
+        static = self.program.key.static_inputs
+        key = tuple((name, x.shape, x.tobytes() if name in static else None) for name, x in batch.inputs.items())
+        return self._shapes(key)[probe.tensor]
 
     def _infer_shapes(self, key: tuple[tuple[str, tuple[int, ...], bytes | None], ...]) -> dict[str, tuple[int, ...]]:
         inputs: dict[str, Any] = {}
@@ -152,6 +176,15 @@ class Prober:
 
     def _faults(self, name: str, values: np.ndarray) -> np.ndarray:
         return np.isnan(values) if name in self._masked else ~np.isfinite(values)
+
+
+def _attention_probe(graph: Graph, masked: set[str]) -> Probe | None:
+    """The first masked attention's weights, as [item, head and query, key]."""
+    for node in graph.nodes:
+        is_attention = isinstance(node.op, ops.Softmax) and node.inputs[0] in masked
+        if is_attention and graph.descriptors[node.output].ndim == 4:
+            return Probe(node.output, 3)
+    return None
 
 
 @functools.lru_cache(maxsize=16)

@@ -44,9 +44,8 @@ def refine(plan: Plan, layers: list[str], samples: Samples) -> Plan:
     for name, found in track(matrices.items(), "Refining weights", len(layers)):
         params, moments = samples.lower(_with_weights(plan), prober.tensors).params, Moments()
         for batch in samples.read("Measuring drift"):
-            before, now = (
-                prober.read_batch(samples, batch, p, [found.probe]).rows[found.probe] for p in (None, params)
-            )
+            readings = [prober.read_batch(samples, batch, each, [found.probe]) for each in (None, params)]
+            before, now = (readings[0].without_padding(found.probe, each.rows[found.probe]) for each in readings)
             moments.add(found.rows(now), found.rows(now - before))
             if name in plan.readers:
                 moments.add_rounding(found.rows(rounding_error(plan, found.probe.tensor, now)))

@@ -12,6 +12,7 @@ from jgraph.numerics import Format, scale_and_zero_point
 from jgraph.numerics.parameters import spread
 from jgraph.progress import track
 from jgraph.quantization.moments import Matrices, Moments
+from jgraph.quantization.pairs import LARGEST_SHIFT, pair_means, paired_axis, window_shifts
 from jgraph.quantization.placement import has_weight_kernel
 from jgraph.quantization.plan import Plan, Slot
 from jgraph.quantization.preparation import weight_slots
@@ -59,7 +60,7 @@ def compensate(
     """A layer's weight and bias, fitted so that its output is as near the float model's as they can make it."""
     layer = plan.graph.node(slot.node)
     # A bias can take up the mean error, which leaves the weights only the variance to care for.
-    has_bias = not isinstance(layer.op, ops.MatMul)
+    has_bias = plan.bias_slot(layer) is not None
     means, (covariance, *drift) = moments.result(centred=has_bias)
     np.einsum("gkk->gk", covariance)[:] += damp(covariance, means[0], moments.count)
     compensator, grid = Compensator(covariance), _Grid.of(plan, slot)
@@ -74,8 +75,8 @@ def compensate(
     float_mean = means[0] - means[1] if drift else means[0]
     seen_mean = means[0] + moments.mean_rounding
     shift = float_mean[:, None] @ original - seen_mean[:, None] @ matrices.stack(best.dequantize())
-    bias = plan.graph.constants.get(layer.input(2), np.float32(0))
-    return best, bias + matrices.per_output(shift[:, 0])
+    bias = plan.bias(layer)
+    return best, matrices.per_output(shift[:, 0]) + (0 if bias is None else bias)
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class _Grid:
         axis: The axis of the scales or the blocks, or None for one scale.
         smallest_scale: What keeps the bias within int32.
         one_zero_point: Whether all channels must share a zero point.
+        pair_axis: If not None, `format` bounds only the means of pairs of weights along this axis.
     """
 
     weight: np.ndarray
@@ -94,6 +96,7 @@ class _Grid:
     block_size: int
     smallest_scale: np.ndarray
     one_zero_point: bool
+    pair_axis: int | None
 
     @classmethod
     def of(cls, plan: Plan, slot: Slot) -> "_Grid":
@@ -105,8 +108,11 @@ class _Grid:
         on_kernel = slot.node in plan.dynamic or (site is not None and site.format.dtype in target.code_types)
         is_depthwise = isinstance(layer.op, ops.Conv) and 1 < layer.op.group == weight.shape[axis or 0]
         is_depthwise = is_depthwise and weight.shape[layer.op.weight_order(weight.ndim)[1]] == 1
-        if on_kernel and format.dtype == "int8" and not (is_depthwise and site):
-            format = replace(format, bits=min(format.bits, target.signed_weight_bits))
+        pair_axis = None
+        if on_kernel and format.dtype == "int8" and format.bits > target.weight_pair_bits and not (is_depthwise and site):
+            format = replace(format, bits=target.weight_pair_bits)
+            if format.symmetric and settings.granularity != "block":
+                pair_axis = paired_axis(layer, weight.shape)
         block_size = 0
         if settings.granularity == "tensor":
             axis = None
@@ -115,10 +121,10 @@ class _Grid:
             if weight.shape[along] > settings.block_size:
                 axis, block_size = along, settings.block_size
         bias, smallest = plan.bias(layer), np.zeros(())
-        if site and bias is not None and not block_size:
+        if site and bias is not None and not block_size and not isinstance(layer.op, ops.MatMul):
             smallest = np.abs(bias, dtype=np.float64) / (LARGEST_BIAS * plan.parameters(layer.inputs[0])[0].item())
-        smallest = smallest.max() if axis is None else smallest
-        return cls(weight, format, axis, block_size, smallest, on_kernel and target.one_weight_zero_point)
+        smallest = smallest if axis is not None and smallest.size == weight.shape[axis] else smallest.max()
+        return cls(weight, format, axis, block_size, smallest, on_kernel and target.one_weight_zero_point, pair_axis)
 
     def round_to_nearest(self) -> QuantizedWeight:
         return self._with_codes(*self._parameters(1.0))
@@ -130,16 +136,18 @@ class _Grid:
             candidates = [self._closest([self._parameters(share) for share in clippings[:4]])]
         else:
             candidates = [self._parameters(share) for share in clippings]
-        results = [
-            compensator.round(target, *(matrices.stack(self._spread(x)) for x in pair), self.format)
-            for pair in candidates
-        ]
+        results = []
+        for scale, zero_point in candidates:
+            shifts = self._shifts(scale)
+            parameters = (matrices.stack(x) for x in (self._spread(scale), self._spread(zero_point) - shifts))
+            codes, loss = compensator.round(target, *parameters, self.format)
+            results.append((matrices.unstack(codes) + shifts, loss))
         if len(results) == 1:
-            return self._with_codes(*candidates[0], matrices.unstack(results[0][0]))
+            return self._with_codes(*candidates[0], results[0][0])
         losses = np.array([self._merge(matrices.per_output(loss)) for _, loss in results])
         choice = losses.argmin(0)
         scale, zero_point = (np.choose(choice, [x.astype(np.float32) for x in options]) for options in zip(*candidates))
-        codes = np.choose(self._spread(choice).astype(int), [matrices.unstack(codes) for codes, _ in results])
+        codes = np.choose(self._spread(choice).astype(int), [codes for codes, _ in results])
         return self._with_codes(scale, zero_point, codes)
 
     def _merge(self, losses: np.ndarray) -> np.ndarray:
@@ -161,9 +169,11 @@ class _Grid:
         return function.reduce(values, tuple(axis for axis in range(values.ndim) if axis != self.axis))
 
     def _parameters(self, share: float) -> tuple[np.ndarray, np.ndarray]:
-        low, high = (
-            share * self._reduce(function, self.weight).astype(np.float64) for function in (np.minimum, np.maximum)
-        )
+        bounded = self.weight
+        if self.pair_axis is not None:
+            limit = self.format.bounds[1]
+            bounded = np.maximum(abs(pair_means(bounded, self.pair_axis)), abs(bounded) * limit / (limit + LARGEST_SHIFT))
+        low, high = (share * self._reduce(function, bounded).astype(np.float64) for function in (np.minimum, np.maximum))
         # A channel of zeros takes any scale, and a small one keeps its bias precise.
         low, high = (
             np.minimum(low, 0),
@@ -180,6 +190,11 @@ class _Grid:
             )
         return np.asarray(np.maximum(scale, self.smallest_scale), np.float32), zero_point
 
+    def _shifts(self, scale: np.ndarray) -> np.ndarray:
+        if self.pair_axis is None:
+            return np.zeros((), np.float32)
+        return window_shifts(self.weight / self._spread(scale), self.pair_axis)
+
     def _spread(self, parameter: np.ndarray) -> np.ndarray:
         return spread(np.asarray(parameter, np.float32), self.weight.shape, self.axis, self.block_size)
 
@@ -187,7 +202,8 @@ class _Grid:
         self, scale: np.ndarray, zero_point: np.ndarray, codes: np.ndarray | None = None
     ) -> QuantizedWeight:
         if codes is None:
-            codes = snapper(self.format)(self.weight / self._spread(scale), self._spread(zero_point))
+            shifts = self._shifts(scale)
+            codes = snapper(self.format)(self.weight / self._spread(scale), self._spread(zero_point) - shifts) + shifts
         storage = self.format.storage
         return QuantizedWeight(
             np.ascontiguousarray(codes).astype(storage),

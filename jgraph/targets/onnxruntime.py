@@ -21,10 +21,10 @@ ONNXRUNTIME = Target(
     },
     code_types=("uint8", "int8"),
     # Without VNNI, x86 adds pairs of uint8 × int8 products in int16, which 2 × 255 × 64 just fits.
-    signed_weight_bits=7,
+    weight_pair_bits=7,
     one_weight_zero_point=True,
     movers=("Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
     bias_tolerance=0.01,
 )
 
-ONNXRUNTIME_VNNI = replace(ONNXRUNTIME, name="onnxruntime-vnni", signed_weight_bits=8)
+ONNXRUNTIME_VNNI = replace(ONNXRUNTIME, name="onnxruntime-vnni", weight_pair_bits=8)

@@ -26,8 +26,8 @@ class Target:
     Attributes:
         kernels: The integer kernels, by op name.
         code_types: The activation types that the kernels take.
-        signed_weight_bits: How many bits of a signed weight its kernels sum without saturating. Depthwise
-            convolutions are exempt.
+        weight_pair_bits: Its kernels saturate unless the mean of the int8 weights of input channels 2i and 2i + 1 fits
+            in this many bits. Depthwise convolutions are exempt.
         one_weight_zero_point: All channels of a weight must have the same zero point.
         movers: The ops that a kernel may have between itself and its Dequantize or Quantize.
         bias_tolerance: How far a bias's scale may be from the product of the other two, as a share of it.
@@ -36,7 +36,7 @@ class Target:
     name: str
     kernels: Mapping[str, Kernel]
     code_types: tuple[str, ...]
-    signed_weight_bits: int
+    weight_pair_bits: int
     one_weight_zero_point: bool
     movers: tuple[str, ...] = ()
     bias_tolerance: float = 0.0
