@@ -25,6 +25,7 @@ _PUBLIC = {
     "calibrate": "jgraph.quantization",
     "quantize": "jgraph.quantization",
     "static_ranges": "jgraph.quantization",
+    "check_export": "jgraph.analysis",
     "compare": "jgraph.analysis",
     "evaluate": "jgraph.analysis",
     "finetune": "jgraph.analysis",

@@ -8,7 +8,8 @@ import jgraph as jg
 
 NAMES = """
     Descriptor Error Format Graph GraphBuilder Op Ranges Recipe Rule Stream SubStream
-    calibrate compare compile evaluate finetune load quantize save sensitivity static_ranges trace tune
+    calibrate check_export compare compile evaluate finetune load quantize save sensitivity static_ranges
+    to_nnx trace tune with_weights
     data display layers numerics ops zoo
 """
 MODULES = {

@@ -9,12 +9,12 @@ import numpy as np
 
 from jgraph import backends
 from jgraph.analysis.evaluation import check_comparable
-from jgraph.analysis.scores import decibels, energies
 from jgraph.data import Batch, Batches, batches
 from jgraph.errors import GraphError
 from jgraph.ir import Graph
 from jgraph.numerics import Format, dequantize
 from jgraph.numerics.arrays import is_float
+from jgraph.numerics.noise import decibels, energies
 from jgraph.ops.quantization import Affine, Dequantize, Quantize
 from jgraph.progress import track
 from jgraph.tables import Decibels, Percent, Table, Tabular

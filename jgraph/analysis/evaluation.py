@@ -9,11 +9,12 @@ import numpy as np
 
 from jgraph import backends
 from jgraph.analysis.classification import accuracies, agreement
-from jgraph.analysis.scores import Metric, Score, UserMetric, decibels, energies, mean_score
+from jgraph.analysis.scores import Metric, Score, UserMetric, mean_score
 from jgraph.data import Batch, batches
 from jgraph.errors import DataError, GraphError, suggest
 from jgraph.ir import Graph
 from jgraph.numerics.arrays import is_float
+from jgraph.numerics.noise import decibels, energies
 from jgraph.ops.quantization import Affine, DynamicQuantize
 from jgraph.tables import Bytes, Decibels, Percent, Table, Tabular
 

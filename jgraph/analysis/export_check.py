@@ -12,10 +12,10 @@ import numpy as np
 
 from jgraph import backends, formats
 from jgraph.analysis.runtime import LayerKernel, Session, layer_kernels, median_seconds
-from jgraph.analysis.scores import decibels
 from jgraph.data import batches
 from jgraph.errors import FileError, GraphError
 from jgraph.ir import Graph
+from jgraph.numerics.noise import decibels
 from jgraph.tables import Decibels, Percent, Table, Tabular
 
 

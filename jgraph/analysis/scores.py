@@ -1,6 +1,5 @@
 """Scores of a model beside its reference, with a 95% confidence interval on their difference."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgraph.errors import DataError, GraphError
-from jgraph.tables import Decibels
+from jgraph.errors import DataError
 
 # Takes the model's outputs, in the form that `jg.compile` gives, and the labels or None.
 Metric = Callable[[Any, Any], Any]
@@ -33,26 +31,6 @@ class Score:
     def significant(self) -> bool:
         """Whether the difference is more than the choice of samples can explain."""
         return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
-
-
-def energies(name: str, exact: np.ndarray, found: np.ndarray) -> tuple[float, float]:
-    """The sums of squares of a tensor's reference values and of its error."""
-    if found.shape != exact.shape:
-        raise GraphError(
-            f"{name!r} has shape {list(found.shape)}, and the reference's has {list(exact.shape)}. "
-            "The reference must be the model's float original."
-        )
-    with np.errstate(invalid="ignore"):
-        signal = exact.astype(np.float64).ravel()
-        noise = signal - found.ravel()
-    if (infinite := np.isinf(signal)).any():  # Infinities that both give, as a mask does, count for nothing.
-        noise[signal == found.ravel()], signal[infinite] = 0, 0
-    return float(np.einsum("i,i", signal, signal)), float(np.einsum("i,i", noise, noise))
-
-
-def decibels(signal: float, noise: float) -> Decibels:
-    """The ratio of two energies."""
-    return Decibels(math.inf if noise == 0 else 10 * math.log10(signal / noise) if signal / noise else -math.inf)
 
 
 def mean_score(values: np.ndarray, reference: np.ndarray | None = None) -> Score:

@@ -12,13 +12,16 @@ from jgraph.analysis.classification import accuracies
 from jgraph.errors import DataError, RecipeError
 from jgraph.ir import Graph
 from jgraph.ir.graph import stored_bytes
+from jgraph.numerics.arrays import is_float
+from jgraph.numerics.noise import energies
 from jgraph.quantization.emission import to_graph
 from jgraph.quantization.error_estimates import Source, estimate_errors
 from jgraph.quantization.plan import Plan
 from jgraph.quantization.preparation import prepare
+from jgraph.quantization.probing import Reading
 from jgraph.quantization.quantizer import RecipeLike, plan_activations
 from jgraph.quantization.recipe import FLOAT, Recipe, Rule
-from jgraph.quantization.repair import check, energies
+from jgraph.quantization.repair import check
 from jgraph.quantization.samples import Samples
 from jgraph.quantization.weights import quantize_weights
 from jgraph.tables import Bytes, Table
@@ -162,10 +165,10 @@ class _Search:
         chosen = {layer: self.plans[choice] for layer, choice in zip(self.layers, self.choices[index])}
         first = self.plans[0]
         weights = {slot: chosen.get(slot.node, first).weights[slot] for slot in first.weights}
-        biases = {name: chosen.get(name, first).biases[name] for name in first.biases}
-        results = self.survey.beside(to_graph(replace(first, weights=weights, biases=biases)), self.held_out)
+        corrections = {name: chosen.get(name, first).corrections[name] for name in first.corrections}
+        results = self.survey.beside(to_graph(replace(first, weights=weights, corrections=corrections)), self.held_out)
         if not self.by_accuracy:
-            return _sqnr([energies(reading.outputs, outputs) for reading, outputs in results])
+            return _sqnr(np.concatenate([_energies(reading, outputs) for reading, outputs in results]))
         hits, name = [], first.graph.outputs[0]
         for reading, outputs in results:
             if reading.batch.labels is None:
@@ -179,8 +182,15 @@ class _Search:
         return float(after.mean()), -float(np.maximum(before * 1.0 - after, 0).mean())
 
 
-def _sqnr(batches: list[Mapping[str, np.ndarray]]) -> tuple[float, float]:
-    powers = np.array([list(batch.values()) for batch in batches]).reshape(len(batches), -1, 2)
+def _energies(reading: Reading, outputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The signal and noise as [sample, output, 2], or with one row if the outputs do not tell samples apart."""
+    exact, size = {name: x for name, x in reading.outputs.items() if is_float(x.dtype)}, reading.batch.size
+    rows: Sequence[Any] = range(size) if all(x.shape[:1] == (size,) for x in exact.values()) else [...]
+    found = [[energies(name, x[row], outputs[name][row]) for name, x in exact.items()] for row in rows]
+    return np.array(found).reshape(len(rows), len(exact), 2)
+
+
+def _sqnr(powers: np.ndarray) -> tuple[float, float]:
     signal, noise = powers[:, powers[..., 0].sum(0) > 0].transpose(2, 0, 1)
     if not signal.size:
         raise DataError("tune needs a float output that is not all zeros.")

@@ -219,7 +219,7 @@ def _checked(inputs: Inputs, arrays: dict[str, np.ndarray], labels: np.ndarray |
         fixed = None
     for name, array in arrays.items():
         check_shape(name, inputs[name], array.shape, start=1 if fixed else 0)
-    arrays = {name: convert(name, inputs[name], array, start, size) for name, array in arrays.items()}
+    arrays = {name: convert(name, inputs, array, start, size) for name, array in arrays.items()}
     labels = None if labels is None else np.atleast_1d(labels)
     if not fixed:
         yield Batch(arrays, labels, start, size)

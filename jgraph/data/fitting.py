@@ -6,12 +6,19 @@ from typing import Any
 import numpy as np
 
 from jgraph.errors import DataError, suggest
-from jgraph.ir import Descriptor
+from jgraph.ir import Descriptor, Graph
 from jgraph.numerics.arrays import is_float
-
-Inputs = Mapping[str, Descriptor]
+from jgraph.passes.masks import masked_tensors
 
 LABEL_KEYS = ("labels", "label", "y")
+
+
+class Inputs(dict[str, Descriptor]):
+    """A model's inputs by name, and which of them may be attention masks."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__({name: graph.descriptors[name] for name in graph.inputs})
+        self.masks = masked_tensors(graph).intersection(graph.inputs)
 
 
 def to_numpy(value: Any) -> np.ndarray:
@@ -75,14 +82,16 @@ def check_shape(name: str, descriptor: Descriptor, shape: tuple[int, ...], start
     raise DataError(f"the input {name!r} takes {descriptor}, and the data has shape {list(shape)}.{hint}")
 
 
-def convert(name: str, descriptor: Descriptor, array: np.ndarray, start: int, size: int) -> np.ndarray:
+def convert(name: str, inputs: Inputs, array: np.ndarray, start: int, size: int) -> np.ndarray:
     """The array in the input's dtype. It holds `size` samples from number `start` on, which errors name."""
-    dtype = descriptor.dtype
+    descriptor, dtype = inputs[name], inputs[name].dtype
     if array.dtype.kind not in "biuf" and not is_float(array.dtype) and array.dtype != dtype:
         raise DataError(f"the input {name!r} takes {descriptor}, and the data holds {array.dtype}, not real numbers.")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, copy=False)
     valid = np.isfinite(converted) if is_float(dtype) else converted == array
+    if name in inputs.masks:
+        valid |= converted == -np.inf
     if valid.all():
         return converted
     index = np.unravel_index(np.argmin(valid), valid.shape)

@@ -27,7 +27,7 @@ def batches(graph: Graph, data: Any, *, labels: Any = None, batch_size: int | No
     """
     if batch_size is not None and not (isinstance(batch_size, Integral) and batch_size > 0):
         raise DataError(f"the batch size must be a whole number above 0, not {batch_size!r}.")
-    inputs = {name: graph.descriptors[name] for name in graph.inputs}
+    inputs = Inputs(graph)
     if not inputs:
         raise DataError("the model has no inputs, so it takes no data.")
     if isinstance(data, Batches) and labels is None and _signature(data.inputs) == _signature(inputs):

@@ -44,10 +44,9 @@ def _takes_bias(builder: GraphBuilder, layer: Node) -> bool:
         return False
     if not all(name in builder.constants and is_float(builder.constants[name].dtype) for name in layer.inputs[1:]):
         return False
-    weight, output = builder.constants[layer.inputs[1]], builder.descriptors[layer.output]
+    output = builder.descriptors[layer.output]
     channels = output.shape[output_channel_axis(layer, output.ndim)]
-    bias_is_vector = not layer.input(2) or builder.constants[layer.inputs[2]].shape in ((), (channels,), (1, channels))
-    return bias_is_vector and weight.shape[layer.op.weight_axis(1, weight.ndim) or 0] == channels
+    return not layer.input(2) or builder.constants[layer.inputs[2]].shape in ((), (channels,), (1, channels))
 
 
 def _as_affine(builder: GraphBuilder, node: Node, tensor: str, axis: int) -> tuple[np.ndarray, np.ndarray] | None:
@@ -83,7 +82,17 @@ def _fold_into(builder: GraphBuilder, layer: Node, factor: np.ndarray, shift: np
     bias = builder.constants[layer.inputs[2]].ravel() if layer.input(2) else 0
     scaled: str | np.ndarray = layer.inputs[1]
     if (factor != 1).any():
-        factors = spread(factor, weight.shape, layer.op.weight_axis(1, weight.ndim))
+        factors = _by_output(layer, factor, weight.shape)
         scaled = builder.constant(weight * factors, builder.fresh(f"{layer.name}/weight"), weight.dtype)
     shifted = builder.constant(bias * factor + shift, builder.fresh(f"{layer.name}/bias"), weight.dtype)
     return builder.add_node(layer.op, layer.inputs[0], scaled, shifted, name=layer.name, outputs=[output])
+
+
+def _by_output(layer: Node, factor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A value for each output channel, shaped to broadcast against the layer's weight."""
+    if not isinstance(layer.op, ops.ConvTranspose):
+        return spread(factor, shape, layer.op.weight_axis(1, len(shape)))
+    # Its weight runs along all input channels, but only along the output channels of one group.
+    inputs, outputs, *_ = layer.op.weight_order(len(shape))
+    by_input = np.repeat(factor.reshape(layer.op.group, -1), shape[inputs] // layer.op.group, axis=0)
+    return np.moveaxis(by_input.reshape(by_input.shape + (1,) * (len(shape) - 2)), (0, 1), (inputs, outputs))

@@ -8,17 +8,19 @@ itself, to first order. So one backward pass for each sample weighs all quantize
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jgraph import backends, ops
-from jgraph.ir import Graph, GraphBuilder, Node, Op
+from jgraph.data import Batch
+from jgraph.ir import Graph, GraphBuilder, Node, Op, QuantizedWeight
 from jgraph.ir.range_rules import Measured
 from jgraph.numerics.arrays import Array, is_float
 from jgraph.ops.base import Elementwise
-from jgraph.progress import track
+from jgraph.passes.fold_affine import output_channel_axis
 from jgraph.quantization.flow import is_mover
 from jgraph.quantization.plan import Plan, Slot
 from jgraph.quantization.samples import Samples
@@ -59,7 +61,8 @@ def estimate_errors(plan: Plan, samples: Samples, exact: bool = False) -> dict[S
     graph, amounts = _Blender(plan).run()
     if not amounts or not graph.outputs:
         return {}
-    program = samples.lower(graph)
+    # A dynamic range depends on the whole batch, so both methods must take the same ones.
+    program, samples = samples.lower(graph), samples.singly() if plan.dynamic else samples
     errors = (_sweep if exact else _backward)(program, tuple(amounts.values()), samples)
     return dict(zip(amounts, errors.tolist()))
 
@@ -68,7 +71,7 @@ def _backward(program: backends.Program, amounts: tuple[str, ...], samples: Samp
     run = _compiled_gradient(program.key, amounts, samples.device, samples.mesh)
     weights = dict.fromkeys(program.key.outputs, np.float32(1))
 
-    def one(batch: Any) -> Any:
+    def one(batch: Batch) -> Any:
         return run(program.params, samples.place(program, batch), weights, np.uint32(batch.start))
 
     # Several outputs count alike whatever their scale, which takes a first pass to learn.
@@ -83,24 +86,18 @@ def _backward(program: backends.Program, amounts: tuple[str, ...], samples: Samp
 
 
 def _sweep(program: backends.Program, amounts: tuple[str, ...], samples: Samples) -> np.ndarray:
-    run = _compiled_forward(program.key, samples.device, samples.mesh)
     one = backends.replicate(np.float32(1), samples.device, samples.mesh)
-    noise, signal = np.zeros((len(amounts), len(program.key.outputs))), np.zeros(len(program.key.outputs))
-    for batch in samples.read("Sweeping"):
-        inputs = samples.place(program, batch)
-        reference = {name: batch.trim(np.asarray(value)) for name, value in run(program.params, inputs).items()}
-        signal += [np.square(value, dtype=np.float64).sum() for value in reference.values()]
-        for index, amount in enumerate(track(amounts, "Quantizers", len(amounts))):
-            outputs = run({**program.params, amount: one}, inputs)
-            noise[index] += [
-                np.square(batch.trim(np.asarray(outputs[name])) - x).sum() for name, x in reference.items()
-            ]
-    return (noise[:, signal > 0] / signal[signal > 0]).sum(1) / max(np.count_nonzero(signal), 1)
 
+    def powers(batch: Batch) -> np.ndarray:
+        """For each output, its own power and then that of each quantizer's error."""
+        exact = samples.run(program, batch)
+        found = (samples.run(program, batch, {**program.params, amount: one}) for amount in amounts)
+        parts = chain([exact.values()], ([outputs[name] - x for name, x in exact.items()] for outputs in found))
+        return np.array([[np.square(x, dtype=np.float64).sum() for x in values] for values in parts])
 
-@functools.lru_cache(maxsize=8)
-def _compiled_forward(code: Any, device: Any, mesh: Any) -> Callable[..., Any]:
-    return backends.jit(code.apply, device, mesh=mesh)
+    totals = np.sum(list(samples.map(powers, "Sweeping")), axis=0)
+    totals = totals[:, totals[0] > 0]
+    return (totals[1:] / totals[0]).sum(1) / max(totals.shape[1], 1)
 
 
 @functools.lru_cache(maxsize=8)
@@ -128,6 +125,8 @@ class _Blender:
         self.builder = GraphBuilder.like(plan.graph)
         self.amounts: dict[Source, str] = {}
         self.blended: dict[str, str] = {}
+        # The quantizer that rounded each tensor's values.
+        self.sources: dict[str, Source] = {}
 
     def run(self) -> tuple[Graph, dict[Source, str]]:
         for name in (*self.graph.inputs, *self.graph.constants):
@@ -159,25 +158,34 @@ class _Blender:
         if not weights:
             self.builder.append(replace(node, inputs=tuple(inputs)))
         else:
-            exact = self.builder.add_node(node.op, *inputs, name=self.builder.fresh(f"{node.name}/exact"))
-            others: list[Any] = [
-                weights[i].dequantize() if i in weights else self._detached(x) for i, x in enumerate(inputs)
-            ]
-            is_product = isinstance(node.op, ops.MatMul)
-            if node.name in plan.biases and not is_product:
-                others[2:] = [plan.biases[node.name]]
-            rounded = self.builder.add_node(node.op, *others, name=self.builder.fresh(f"{node.name}/rounded")).outputs
-            if node.name in plan.biases and is_product:
-                rounded = (self._add(ops.Add(), *rounded, plan.biases[node.name] - replace(plan, biases={}).bias(node)),)
-            for name, before, after in zip(node.outputs, exact.outputs, rounded):
-                if is_float(self.graph.descriptors[name].dtype):
-                    self.builder.add(Blend(), before, after, self._amount(Source("weights", node.name)), output=name)
-                else:
-                    self.builder.add(ops.Identity(), before, output=name)
+            self._blend_weights(node, inputs, weights)
         for name in node.outputs:
             # Moving codes rounds nothing.
-            if not (name in plan.sites and plan.sites[name].group != name and is_mover(self.graph, node) and read):
+            if name in plan.sites and plan.sites[name].group != name and is_mover(self.graph, node) and read:
+                self.sources[name] = self.sources[node.inputs[0]]
+            else:
                 self._blend_activation(name)
+
+    def _blend_weights(self, node: Node, inputs: list[str], weights: Mapping[int, QuantizedWeight]) -> None:
+        others = [weights[i].dequantize() if i in weights else self._detached(x) for i, x in enumerate(inputs)]
+        exact, rounded = (
+            list(self.builder.add_node(node.op, *operands, name=self.builder.fresh(f"{node.name}/{kind}")).outputs)
+            for kind, operands in (("exact", inputs), ("rounded", others))
+        )
+        if correction := self.plan.corrections.get(node.name):
+            ndim = self.graph.descriptors[node.output].ndim
+            shape = (-1,) + (1,) * (ndim - 1 - output_channel_axis(node, ndim))
+            rounded[0] = self._add(ops.Add(), rounded[0], correction.for_weights.reshape(shape))
+            if node.name in self.plan.readers:
+                # This part cancels some of the input's error, so it comes and goes with that error.
+                amount = self._amount(self.sources[node.inputs[0]])
+                shift = self._add(ops.Mul(), correction.for_input.reshape(shape), amount)
+                exact[0] = self._add(ops.Add(), exact[0], shift)
+        for name, before, after in zip(node.outputs, exact, rounded):
+            if is_float(self.graph.descriptors[name].dtype):
+                self.builder.add(Blend(), before, after, self._amount(Source("weights", node.name)), output=name)
+            else:
+                self.builder.add(ops.Identity(), before, output=name)
 
     def _detached(self, name: str) -> str:
         is_live = name and name not in self.graph.constants and is_float(self.builder.descriptors[name].dtype)
@@ -189,6 +197,7 @@ class _Blender:
             self._blend(Source("activation", name), name, rounded)
 
     def _blend(self, source: Source, exact: str, rounded: str) -> None:
+        self.sources[exact] = source
         self.blended[exact] = self._add(Blend(), exact, rounded, self._amount(source))
 
     def _amount(self, source: Source) -> str:

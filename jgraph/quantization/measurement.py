@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from jgraph import backends
 from jgraph.errors import RecipeError
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped
@@ -82,11 +81,10 @@ class Survey:
 
     def beside(self, graph: Graph, samples: Samples) -> Iterator[tuple[Reading, dict[str, np.ndarray]]]:
         """For each batch, the float graph's reading and another graph's outputs."""
-        run = backends.compile(graph, device=samples.device, mesh=samples.mesh)
-        for reading in self.prober.read(samples, "Checking", only=()):
-            outputs = run(reading.batch.inputs)
-            named = outputs if isinstance(outputs, Mapping) else {graph.outputs[0]: outputs}
-            yield reading, {name: reading.batch.trim(np.asarray(value)) for name, value in named.items()}
+        program = samples.lower(graph)
+        return samples.map(
+            lambda batch: (self.prober.read_batch(samples, batch, only=()), samples.run(program, batch)), "Checking"
+        )
 
     def _observe(self, plan: Plan, samples: Samples) -> dict[str, Range]:
         if self.histograms:

@@ -11,12 +11,12 @@ from jgraph.passes.fold_affine import output_channel_axis
 from jgraph.quantization.probing import Probe
 
 # Wider inputs are cut into blocks of channels that are taken to be uncorrelated, since the cost grows with the cube.
-WIDEST_BLOCK = 3072
+WIDEST_BLOCK = 1152
 # A covariance needs several rows for each of its columns.
 ROWS_PER_COLUMN = 16
 FEWEST_ROWS, MOST_ROWS = 1024, 12288
 # Products of fewer rows than this would be bound by memory.
-BUFFERED_ROWS = 512
+BUFFERED_ROWS = 1024
 
 
 @dataclass(frozen=True)

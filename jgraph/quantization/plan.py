@@ -42,6 +42,13 @@ class Slot(NamedTuple):
     input: int
 
 
+class Correction(NamedTuple):
+    """What to add to a layer's bias, to cancel the mean errors of rounding its weights and its input."""
+
+    for_weights: np.ndarray
+    for_input: np.ndarray
+
+
 @dataclass(frozen=True)
 class Plan:
     """A float graph and the decisions about it. Each algorithm returns a plan with more of them made.
@@ -58,7 +65,7 @@ class Plan:
         reasons: Why each other node computes in float.
         ranges: Each site's range, and where it came from.
         weights: The quantized weights.
-        biases: The corrected float biases, by node.
+        corrections: The changes to biases, by node.
         rescaled: The tensors that equalization made, by name.
         steps: What was done, for the report.
     """
@@ -75,7 +82,7 @@ class Plan:
     reasons: Mapping[str, str] = field(default_factory=dict)
     ranges: Mapping[str, tuple[Range, str]] = field(default_factory=dict)
     weights: Mapping[Slot, QuantizedWeight] = field(default_factory=dict)
-    biases: Mapping[str, np.ndarray] = field(default_factory=dict)
+    corrections: Mapping[str, Correction] = field(default_factory=dict)
     rescaled: Mapping[str, Rescaling] = field(default_factory=dict)
     sqnr: Mapping[str, float] = field(default_factory=dict)
     steps: tuple[str, ...] = ()
@@ -101,7 +108,10 @@ class Plan:
         """A layer's constant bias, corrected if it has been."""
         slot = self.bias_slot(layer)
         stored = self.graph.constants.get(self.graph.node(slot.node).input(slot.input)) if slot else None
-        return self.biases.get(layer.name, stored)
+        if layer.name not in self.corrections:
+            return stored
+        for_weights, for_input = self.corrections[layer.name]
+        return (0 if stored is None else stored) + for_weights + for_input * (layer.name in self.readers)
 
     def bias_slot(self, layer: Node) -> Slot | None:
         """Where a layer's bias is or can go. A MatMul's is the constant of a float Add after it."""
@@ -112,7 +122,9 @@ class Plan:
             return None
         index = 1 - add.inputs.index(layer.output)
         bias = self.graph.constants.get(add.inputs[index])
-        is_bias = bias is not None and bias.shape[-1:] == (bias.size,) == self.graph.descriptors[layer.output].shape[-1:]
+        is_bias = (
+            bias is not None and bias.shape[-1:] == (bias.size,) == self.graph.descriptors[layer.output].shape[-1:]
+        )
         return Slot(add.name, index) if is_bias else None
 
     def writer(self, tensor: str) -> Node | None:

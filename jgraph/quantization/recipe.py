@@ -37,7 +37,7 @@ _DEFAULTS: dict[str, Any] = {
 _NO_RANGES = {"equalize": False, "repair": False}
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "w8a8": {},
+    "w8a8": {"spare": 0.03},
     "w8a8-fast": {"observer": "minmax", "rounding": "nearest", **_NO_RANGES},
     "w8a8-dynamic": {"dynamic": True, **_NO_RANGES},
     "w8a16": {"activations": "int16", "observer": "minmax", **_NO_RANGES},

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from jgraph import ops
 from jgraph.ir import Descriptor, Graph
 from jgraph.passes.draft import Draft
 from jgraph.progress import track
@@ -15,7 +14,7 @@ from jgraph.quantization.moments import Matrices, Moments
 from jgraph.quantization.plan import Plan, Slot
 from jgraph.quantization.probing import Prober
 from jgraph.quantization.samples import Samples
-from jgraph.quantization.weights import compensable_layers, compensate
+from jgraph.quantization.weights import compensable_layers, quantize_weights
 
 # Each refitted layer costs two passes over the data. All of them together may take about this many multiply-adds.
 BUDGET = 1e13
@@ -39,7 +38,7 @@ def refine(plan: Plan, layers: list[str], samples: Samples) -> Plan:
     if not layers:
         return plan
     matrices = {name: Matrices.of(plan.graph, plan.graph.node(name), len(samples)) for name in layers}
-    exact = _with_weights(replace(plan, weights={}, biases={}))
+    exact = _with_weights(replace(plan, weights={}, corrections={}))
     prober = Prober(exact, samples, [], [found.probe for found in matrices.values()], fixed_weights=False)
     for name, found in track(matrices.items(), "Refining weights", len(layers)):
         params, moments = samples.lower(_with_weights(plan), prober.tensors).params, Moments()
@@ -49,9 +48,8 @@ def refine(plan: Plan, layers: list[str], samples: Samples) -> Plan:
             moments.add(found.rows(now), found.rows(now - before))
             if name in plan.readers:
                 moments.add_rounding(found.rows(rounding_error(plan, found.probe.tensor, now)))
-        weight, bias = compensate(plan, Slot(name, 1), found, moments)
-        biases = {} if bias is None else {name: bias}
-        plan = replace(plan, weights={**plan.weights, Slot(name, 1): weight}, biases={**plan.biases, **biases})
+        others = [other for other in layers if other != name]
+        plan = quantize_weights(plan, {name: (found, moments)}, later=others)
     return plan.noting(f"Refitted {len(layers)} layers to the error of those before them.")
 
 
@@ -60,18 +58,17 @@ def _with_weights(plan: Plan) -> Graph:
     draft = Draft.of(plan.graph)
     for slot, weight in plan.weights.items():
         draft.constants[plan.graph.node(slot.node).inputs[slot.input]] = weight.dequantize()
+    layers = {plan.bias_slot(layer): layer for layer in compensable_layers(plan)}
+    # The activations stay float here, so their rounding needs no correction.
+    unrounded = replace(plan, readers={})
     for node in plan.graph.nodes:
-        if isinstance(node.op, ops.Conv | ops.Gemm) and all(name in draft.constants for name in node.inputs[1:]):
-            bias = plan.bias(node)
-            if bias is None:
-                bias = np.zeros(
-                    draft.constants[node.inputs[1]].shape[
-                        node.op.weight_axis(1, plan.graph.descriptors[node.inputs[1]].ndim) or 0
-                    ],
-                    np.float32,
-                )
-            name = draft.declare(f"{node.name}/bias", Descriptor(bias.shape, bias.dtype))
-            draft.constants[name] = bias
-            node = replace(node, inputs=(*node.inputs[:2], name))
+        for index in range(3):
+            if layer := layers.get(Slot(node.name, index)):
+                weight = plan.graph.descriptors[layer.inputs[1]]
+                zeros = np.zeros(weight.shape[layer.op.weight_axis(1, weight.ndim) or 0], np.float32)
+                bias = zeros if (found := unrounded.bias(layer)) is None else found
+                name = draft.declare(f"{layer.name}/bias", Descriptor(bias.shape, bias.dtype))
+                draft.constants[name] = bias
+                node = replace(node, inputs=(*node.inputs[:index], name, *node.inputs[index + 1 :]))
         draft.append(node)
     return draft.build(plan.graph.outputs)

@@ -1,12 +1,12 @@
 """Checks a plan on samples that it was not fitted to, and repairs the few quantizers that dominate a poor result."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from jgraph.ir import Node
 from jgraph.numerics.arrays import is_float
+from jgraph.numerics.noise import decibels, energies
 from jgraph.quantization.cost import total_work, work
 from jgraph.quantization.emission import to_graph
 from jgraph.quantization.error_estimates import Source, estimate_errors
@@ -19,6 +19,8 @@ from jgraph.quantization.weights import quantize_weights
 
 # Below GOOD dB, repairs are looked for. Below POOR dB, they may cost more, and the report warns if they do not help.
 GOOD, POOR = 20.0, 8.0
+# What stands for no error at all, since JSON has no infinity.
+EXACT = 150.0
 # The share of the graph's work that repairs may move to float kernels.
 AFFORDABLE, AFFORDABLE_IF_POOR = 0.06, 0.3
 # The share of all weights that repairs may store in 16 bits.
@@ -48,28 +50,17 @@ def check(plan: Plan, survey: Survey, held_out: Samples) -> Plan:
 
 
 def _measured(plan: Plan, survey: Survey, samples: Samples) -> Plan:
-    powers: dict[str, np.ndarray] = {}
+    powers = {name: np.zeros(2) for name in plan.graph.outputs if is_float(plan.graph.descriptors[name].dtype)}
     for reading, outputs in survey.beside(to_graph(plan), samples):
-        for name, pair in energies(reading.outputs, outputs).items():
-            powers[name] = powers.get(name, 0) + pair
-    sqnr = {
-        name: 10 * np.log10(signal / max(noise, signal * 1e-15)) for name, (signal, noise) in powers.items() if signal
-    }
-    return replace(plan, sqnr={name: round(float(value), 2) for name, value in sqnr.items()})
-
-
-def energies(exact: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The sums of squares of each float output and of its error. Masked entries do not count."""
-    found = {}
-    for name, x in exact.items():
-        if is_float(x.dtype):
-            x, y = x[np.isfinite(x)].astype(np.float64), outputs[name][np.isfinite(x)]
-            found[name] = np.array([np.square(x).sum(), np.square(y - x).sum()])
-    return found
+        for name, total in powers.items():
+            total += energies(name, reading.outputs[name], outputs[name])
+    sqnr = {name: min(round(decibels(*total), 2), EXACT) for name, total in powers.items() if total[0]}
+    return replace(plan, sqnr=sqnr)
 
 
 def _overall(plan: Plan) -> float:
-    return -10 * np.log10(np.mean([10 ** (-value / 10) for value in plan.sqnr.values()]))
+    """The SQNR of all outputs' relative errors added up, which the worst output dominates."""
+    return -10 * np.log10(sum(10 ** (-value / 10) for value in plan.sqnr.values()))
 
 
 def _repair(plan: Plan, errors: dict[Source, float]) -> tuple[Plan, list[Source]]:
@@ -101,8 +92,8 @@ def _repair(plan: Plan, errors: dict[Source, float]) -> tuple[Plan, list[Source]
         chosen.append(source)
     widened = {source.name for source in chosen if source.kind == "weights"}
     weights = {slot: weight for slot, weight in plan.weights.items() if slot.node not in widened}
-    biases = {name: bias for name, bias in plan.biases.items() if name not in widened}
-    plan = place(replace(plan, excluded=excluded, settings=settings, weights=weights, biases=biases))
+    corrections = {name: found for name, found in plan.corrections.items() if name not in widened}
+    plan = place(replace(plan, excluded=excluded, settings=settings, weights=weights, corrections=corrections))
     return quantize_weights(with_ranges(plan, {})), chosen
 
 

@@ -1,5 +1,6 @@
 """Calibration data, cut to suit the graph and split into samples to fit to and samples to check on."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -104,6 +105,16 @@ class Samples:
 
     def place(self, program: backends.Program, batch: Batch) -> Any:
         return backends.place(program.pin(batch.inputs), self.device, self.mesh)
+
+    def run(self, program: backends.Program, batch: Batch, params: Any = None) -> dict[str, np.ndarray]:
+        """A program's outputs for a batch, with its own parameters or these."""
+        outputs = _compiled(program.key, self.device, self.mesh)(params or program.params, self.place(program, batch))
+        return {name: batch.trim(np.asarray(outputs[name])) for name in program.key.outputs}
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(code: Any, device: Any, mesh: Mesh | None) -> Callable[..., Any]:
+    return backends.jit(code.apply, device, mesh=mesh)
 
 
 def _power_of_two(limit: float) -> int:

@@ -14,7 +14,7 @@ from jgraph.progress import track
 from jgraph.quantization.moments import Matrices, Moments
 from jgraph.quantization.pairs import LARGEST_SHIFT, pair_means, paired_axis, window_shifts
 from jgraph.quantization.placement import has_weight_kernel
-from jgraph.quantization.plan import Plan, Slot
+from jgraph.quantization.plan import Correction, Plan, Slot
 from jgraph.quantization.preparation import weight_slots
 from jgraph.quantization.rounding import Compensator, damp, snapper
 
@@ -31,14 +31,14 @@ def quantize_weights(
     axes, moments = dict(weight_slots(plan.graph)), moments or {}
     todo = [slot for slot in axes if slot not in plan.weights and plan.settings[slot.node].weight_format]
     todo = [slot for slot in todo if slot.node not in later]
-    weights, biases = dict(plan.weights), dict(plan.biases)
+    weights, corrections = dict(plan.weights), dict(plan.corrections)
     for slot in track(todo, "Rounding weights", len(todo)):
         if slot.node in moments:
-            weights[slot], bias = compensate(plan, slot, *moments[slot.node])
-            biases |= {} if bias is None else {slot.node: bias}
+            weights[slot], correction = compensate(plan, slot, *moments[slot.node])
+            corrections |= {slot.node: correction} if correction else {}
         else:
             weights[slot] = _Grid.of(plan, slot).round_to_nearest()
-    return replace(plan, weights=weights, biases=biases)
+    return replace(plan, weights=weights, corrections=corrections)
 
 
 def compensable_layers(plan: Plan) -> list[Node]:
@@ -56,7 +56,7 @@ def compensable_layers(plan: Plan) -> list[Node]:
 
 def compensate(
     plan: Plan, slot: Slot, matrices: Matrices, moments: Moments
-) -> tuple[QuantizedWeight, np.ndarray | None]:
+) -> tuple[QuantizedWeight, Correction | None]:
     """A layer's weight and bias, fitted so that its output is as near the float model's as they can make it."""
     layer = plan.graph.node(slot.node)
     # A bias can take up the mean error, which leaves the weights only the variance to care for.
@@ -73,10 +73,10 @@ def compensate(
     if not has_bias:
         return best, None
     float_mean = means[0] - means[1] if drift else means[0]
-    seen_mean = means[0] + moments.mean_rounding
-    shift = float_mean[:, None] @ original - seen_mean[:, None] @ matrices.stack(best.dequantize())
-    bias = plan.bias(layer)
-    return best, matrices.per_output(shift[:, 0]) + (0 if bias is None else bias)
+    rounded = matrices.stack(best.dequantize())
+    for_weights = float_mean[:, None] @ original - means[0][:, None] @ rounded
+    for_input = -np.broadcast_to(moments.mean_rounding, float_mean.shape)[:, None] @ rounded
+    return best, Correction(*(matrices.per_output(x[:, 0]).astype(np.float32) for x in (for_weights, for_input)))
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,12 @@ class _Grid:
         is_depthwise = isinstance(layer.op, ops.Conv) and 1 < layer.op.group == weight.shape[axis or 0]
         is_depthwise = is_depthwise and weight.shape[layer.op.weight_order(weight.ndim)[1]] == 1
         pair_axis = None
-        if on_kernel and format.dtype == "int8" and format.bits > target.weight_pair_bits and not (is_depthwise and site):
+        if (
+            on_kernel
+            and format.dtype == "int8"
+            and format.bits > target.weight_pair_bits
+            and not (is_depthwise and site)
+        ):
             format = replace(format, bits=target.weight_pair_bits)
             if format.symmetric and settings.granularity != "block":
                 pair_axis = paired_axis(layer, weight.shape)
@@ -172,8 +177,12 @@ class _Grid:
         bounded = self.weight
         if self.pair_axis is not None:
             limit = self.format.bounds[1]
-            bounded = np.maximum(abs(pair_means(bounded, self.pair_axis)), abs(bounded) * limit / (limit + LARGEST_SHIFT))
-        low, high = (share * self._reduce(function, bounded).astype(np.float64) for function in (np.minimum, np.maximum))
+            bounded = np.maximum(
+                abs(pair_means(bounded, self.pair_axis)), abs(bounded) * limit / (limit + LARGEST_SHIFT)
+            )
+        low, high = (
+            share * self._reduce(function, bounded).astype(np.float64) for function in (np.minimum, np.maximum)
+        )
         # A channel of zeros takes any scale, and a small one keeps its bias precise.
         low, high = (
             np.minimum(low, 0),

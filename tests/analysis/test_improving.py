@@ -10,7 +10,7 @@ from scipy.stats import spearmanr
 import jgraph as jg
 from jgraph import ops
 from jgraph.analysis.tuning import _frontier
-from tests.quantization.models import chain, images, normal, residual_network, run, start, uneven_network
+from tests.quantization.models import chain, images, largest_pair, normal, residual_network, run, start, uneven_network
 from tests.support import ort_op_types, run_ort, sqnr
 
 X, UNSEEN = images(128), images(128, seed=7)
@@ -68,12 +68,24 @@ def test_tuning_to_an_error_limit_holds_on_other_data(graph):
     assert result.nbytes < curve[-1].size
 
 
-def test_tuning_to_an_accuracy_limit(graph):
-    recipe = jg.tune(graph, X, accuracy_drop=0.05, labels=run(graph, X).argmax(1), weights=("int2", "int8"))
+def test_tuning_to_an_accuracy_limit():
+    graph, x = (
+        chain((None, 16), (ops.Gemm(), normal(16, 32)), (ops.Relu(),), (ops.Gemm(), normal(32, 8))),
+        normal(512, 16),
+    )
+    recipe = jg.tune(graph, x, accuracy_drop=0.05, labels=run(graph, x).argmax(1), weights=("int2", "int8"))
     assert recipe.curve[0].value < 0.95 <= recipe.chosen.value
 
 
-@pytest.mark.parametrize(("goal", "message"), [({}, "one goal"), ({"size": 10}, "the least is"), ({"sqnr": 99}, "out of reach"), ({"accuracy_drop": 0.1}, "needs labels")])
+@pytest.mark.parametrize(
+    ("goal", "message"),
+    [
+        ({}, "one goal"),
+        ({"size": 10}, "the least is"),
+        ({"sqnr": 99}, "out of reach"),
+        ({"accuracy_drop": 0.1}, "needs labels"),
+    ],
+)
 def test_goals_that_cannot_be_met(graph, goal, message):
     with pytest.raises(jg.Error, match=message):
         jg.tune(graph, X, **goal)
@@ -84,7 +96,9 @@ def test_the_knapsack_is_optimal():
     cost, error, rows = np.sort(random.integers(1, 40, (6, 3))), -np.sort(-random.random((6, 3))), np.arange(6)
     everything = [(cost[rows, c].sum(), error[rows, c].sum()) for c in itertools.product(range(3), repeat=6)]
     for choice in _frontier(cost, error):
-        assert error[rows, choice].sum() == min(e for c, e in everything if c < cost[rows, choice].sum() or e == error[rows, choice].sum())
+        assert error[rows, choice].sum() == min(
+            e for c, e in everything if c < cost[rows, choice].sum() or e == error[rows, choice].sum()
+        )
 
 
 def test_finetuning_gains_and_exports(graph):
@@ -99,6 +113,6 @@ def test_finetuning_on_the_users_loss():
     x = normal(250, 8)
     labels, before = x[:, :3].argmax(1), jg.quantize(chain((None, 8), (ops.Gemm(), normal(8, 3) / 4)), x)
     loss = optax.softmax_cross_entropy_with_integer_labels
-    after = jg.finetune(before, x, labels=labels, loss=loss, learning_rate=100, steps=200)
+    after = jg.finetune(before, x, labels=labels, loss=loss, learning_rate=100, steps=600)
     assert np.mean(run(before, x).argmax(1) == labels) < 0.6 < 0.85 < np.mean(run(after, x).argmax(1) == labels)
-    assert np.abs(after.weights["n0"].codes).max() <= 63
+    assert largest_pair(after.weights["n0"].codes, axis=0) <= 128

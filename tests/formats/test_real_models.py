@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 
 import jgraph as jg
 from jgraph.formats.onnx import to_model
+from jgraph.quantization.preparation import prepare
 from tests.ops.running import assert_close
 from tests.support import run_ort, sqnr
 
@@ -76,13 +77,21 @@ def test_matches_onnx_runtime(data_dir, name):
 
 
 @pytest.mark.data
+@pytest.mark.parametrize("name", [name for name in MODELS if "int8" not in name and "fp16" not in name])
+def test_preparing_for_quantization_keeps_the_function(data_dir, name):
+    path, inputs = data_dir / f"onnx/{name}.onnx", sample(data_dir, name)
+    prepared = prepare(jg.load(path), jg.Recipe(), None).graph
+    assert_close(*(by_name(run_ort(model, inputs), prepared) for model in (prepared, path)), 1e-4, SIGMOID_ERROR)
+
+
+@pytest.mark.data
 @pytest.mark.parametrize("name", ["magika_v3_3", "mnist_cntk", "nnsplit_bilstm", "silero_vad", "squeezenet_fp16"])
 def test_quantizes_into_a_file_that_onnx_runtime_runs(data_dir, name, tmp_path):
     graph = jg.load(data_dir / f"onnx/{name}.onnx")
     quantized = jg.quantize(graph, [sample(data_dir, name, seed=seed) for seed in range(1, 5)])
     jg.save(quantized, path := tmp_path / "int8.onnx")
     stored = onnx.load(path).graph.initializer
-    integer = sum(len(tensor.raw_data) for tensor in stored if tensor.data_type in (tensor.INT8, tensor.UINT8))
+    integer = sum(len(tensor.raw_data) for tensor in stored if tensor.data_type in (tensor.INT8, tensor.INT16))
     assert integer > 0.9 * sum(len(tensor.raw_data) for tensor in stored)
     inputs = sample(data_dir, name, MODELS[name])
     simulated = by_name(jg.compile(quantized)(inputs), graph)

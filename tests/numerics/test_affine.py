@@ -17,7 +17,9 @@ def onnx_round_trip(x, scale, zero_point, **attributes):
     ends = [[helper.make_tensor_value_info(name, 1, x.shape)] for name in "xy"]
     constants = [numpy_helper.from_array(scale, "scale"), numpy_helper.from_array(zero_point, "zero")]
     graph = helper.make_graph(nodes, "round_trip", *ends, constants)
-    return run_ort(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10), x, optimize=False)
+    return run_ort(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10), x, optimize=False
+    )
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "int4", "float8_e4m3fn"])
@@ -36,7 +38,9 @@ def test_against_onnx_runtime(dtype, shape, spread):
     np.testing.assert_array_equal(round_trip(x), expected)
     np.testing.assert_array_equal(jax.jit(round_trip)(x), expected)
     away_from_ties = x + scale.flat[0] / 7
-    np.testing.assert_allclose(numerics.fake_quant(away_from_ties, scale, zero_point, **spread), round_trip(away_from_ties), rtol=1e-6)
+    np.testing.assert_allclose(
+        numerics.fake_quant(away_from_ties, scale, zero_point, **spread), round_trip(away_from_ties), rtol=1e-6
+    )
 
 
 def test_infinities_saturate():

@@ -15,9 +15,14 @@ PER_CHANNEL = normal(4, 1, 1, seed=4)
     [
         ((2, 4, 4), (ops.Conv(group=2), normal(4, 1, 1, 1)), NORM),
         ((2, 4, 4), (ops.ConvTranspose(), normal(2, 4, 1, 1), normal(4)), NORM),
+        ((4, 4, 4), (ops.ConvTranspose(group=2), normal(4, 2, 1, 3)), NORM),
+        ((6, 4, 4), (ops.ConvTranspose(group=2), normal(6, 2, 1, 3)), NORM),
         ((3,), (ops.MatMul(), normal(3, 4)), NORM),
         ((3,), (ops.Gemm(transB=True), normal(4, 3), normal(4)), (ops.Mul(), np.float32(3))),
-        *(((2, 4, 4), (ops.Conv(), normal(4, 2, 1, 1), normal(4)), (op, PER_CHANNEL)) for op in (ops.Add(), ops.Sub(), ops.Mul(), ops.Div())),
+        *(
+            ((2, 4, 4), (ops.Conv(), normal(4, 2, 1, 1), normal(4)), (op, PER_CHANNEL))
+            for op in (ops.Add(), ops.Sub(), ops.Mul(), ops.Div())
+        ),
     ],
 )
 def test_folding_keeps_the_function_and_the_names(dims, layer, after):

@@ -69,3 +69,9 @@ def parameters(graph, tensor):
 
 def quantized_tensors(graph):
     return {record.name for record in graph.report.tensors}
+
+
+def largest_pair(codes, axis):
+    """The most that two neighbouring weights can add to a 16-bit sum, in units of an activation."""
+    pairs = np.moveaxis(codes, axis, 0).astype(int).reshape(codes.shape[axis] // 2, 2, -1)
+    return max(pairs.clip(min=0).sum(1).max(), -pairs.clip(max=0).sum(1).min())

@@ -67,7 +67,14 @@ def shuffled(builder):
 
 @pytest.mark.parametrize(
     ("middle", "is_rescaled"),
-    [(residual, True), (concatenated, True), (squeezed_and_excited, True), (shifted_and_padded, True), (squared, False), (shuffled, False)],
+    [
+        (residual, True),
+        (concatenated, True),
+        (squeezed_and_excited, True),
+        (shifted_and_padded, True),
+        (squared, False),
+        (shuffled, False),
+    ],
 )
 @pytest.mark.parametrize("groups", [1, 2])
 def test_structures(middle, is_rescaled, groups):

@@ -30,7 +30,9 @@ def test_a_bias_does_not_overflow(recipe, size):
         np.testing.assert_allclose(y.mean((0, 2, 3)), [5, -4.5], atol=0.04)
 
 
-@pytest.mark.parametrize("recipe", [jg.Recipe(activations="int8", symmetric_activations=True), jg.Recipe("fp8")], ids=["int8", "fp8"])
+@pytest.mark.parametrize(
+    "recipe", [jg.Recipe(activations="int8", symmetric_activations=True), jg.Recipe("fp8")], ids=["int8", "fp8"]
+)
 @pytest.mark.parametrize(("op", "dims", "shape"), [(ops.Gemm(), (8,), (8, 4)), (ops.Conv(), (8, 2, 2), (4, 8, 1, 1))])
 def test_a_relu_survives_a_format_with_negative_codes(recipe, op, dims, shape):
     x = normal(16, *dims)
@@ -101,7 +103,9 @@ def test_masks_stay_out_of_ranges(form, hidden, calibrated_first):
         masked = builder.add(ops.Add(), scores, add_input(builder, "mask", None, 2, 8))
         mask = np.where(keep, 0, hidden).astype(np.float32)
     else:
-        masked = builder.add(ops.Where(), add_input(builder, "mask", None, 2, 8, dtype="bool"), scores, np.float32(hidden))
+        masked = builder.add(
+            ops.Where(), add_input(builder, "mask", None, 2, 8, dtype="bool"), scores, np.float32(hidden)
+        )
         mask = keep
     graph, data = builder.build([builder.add(ops.Softmax(), masked)]), {"x": normal(32, 2, 8), "mask": mask}
     quantized = jg.quantize(graph, ranges=jg.calibrate(graph, data)) if calibrated_first else jg.quantize(graph, data)
@@ -173,7 +177,9 @@ def test_codes_saturate():
 @pytest.mark.parametrize("weights", ["int4", "int8"])
 def test_a_singular_covariance(samples, weights):
     graph, x = chain((None, 8), (ops.Gemm(), normal(8, 4))), normal(samples, 8) * (np.arange(8) != 3)
-    results = [jg.quantize(graph, x, jg.Recipe("w8", weights=weights, rounding=way)) for way in ("compensated", "nearest")]
+    results = [
+        jg.quantize(graph, x, jg.Recipe("w8", weights=weights, rounding=way)) for way in ("compensated", "nearest")
+    ]
     assert np.isfinite(results[0].weights["n0"].dequantize()).all()
     compensated, nearest = (sqnr(run(graph, x), run(result, x)) for result in results)
     assert compensated >= nearest
@@ -226,7 +232,9 @@ def test_weights_in_constant_nodes_of_an_old_opset():
 
 def test_weights_inside_an_if():
     branches = {
-        f"{name}_branch": helper.make_graph(constant_product(name, seed), name, [], [helper.make_tensor_value_info(name, TensorProto.FLOAT, None)])
+        f"{name}_branch": helper.make_graph(
+            constant_product(name, seed), name, [], [helper.make_tensor_value_info(name, TensorProto.FLOAT, None)]
+        )
         for seed, name in enumerate(("then", "else"))
     }
     flag = helper.make_tensor_value_info("flag", TensorProto.BOOL, [])

@@ -123,7 +123,11 @@ def test_calibrated_ranges_need_no_data(graph):
 
 
 def test_rules_apply_in_order(graph):
-    rules = [jg.Rule("block/*", weights="int4"), jg.Rule("block/b", weights="int6"), jg.Rule(op="Gemm", weights="float", activations="float")]
+    rules = [
+        jg.Rule("block/*", weights="int4"),
+        jg.Rule("block/b", weights="int6"),
+        jg.Rule(op="Gemm", weights="float", activations="float"),
+    ]
     result = jg.quantize(graph, X, jg.Recipe("w8a8-fast", rules))
     largest = {name: np.abs(weight.codes.astype(int)).max() for name, weight in result.weights.items()}
     assert largest == {"stem": 63, "block/a": 7, "block/b": 31, "top": 63}
@@ -140,11 +144,15 @@ def test_attention_and_indices_stay_in_float():
     builder = start(None, None, dtype="int64")
     embedded = builder.add(ops.Gather(), normal(50, 16), "x", name="embed")
     normed = builder.add(ops.LayerNormalization(), embedded, np.geomspace(0.1, 10, 16).astype(np.float32), name="norm")
-    q, k, v = (builder.add(ops.MatMul(), normed, normal(16, 16, seed=i) / 20, name=name) for i, name in enumerate("qkv"))
+    q, k, v = (
+        builder.add(ops.MatMul(), normed, normal(16, 16, seed=i) / 20, name=name) for i, name in enumerate("qkv")
+    )
     scores = builder.add(ops.MatMul(), q, builder.add(ops.Transpose((0, 2, 1)), k), name="scores")
     masked = builder.add(ops.Add(), scores, add_input(builder, "mask", None, 1, None))
     mixed = builder.add(ops.MatMul(), builder.add(ops.Softmax(), masked, name="softmax"), v, name="mixed")
-    graph = builder.build([builder.add(ops.Add(), normed, builder.add(ops.MatMul(), mixed, normal(16, 16), name="out"))])
+    graph = builder.build(
+        [builder.add(ops.Add(), normed, builder.add(ops.MatMul(), mixed, normal(16, 16), name="out"))]
+    )
     data = {"x": np.random.default_rng(0).integers(0, 50, (32, 6)), "mask": np.zeros((32, 1, 6), np.float32)}
     result = jg.quantize(graph, data)
     assert {name.removesuffix("/equalized") for name in quantized_tensors(result)} == {"norm", "mixed"}
@@ -166,7 +174,9 @@ def test_half_precision_keeps_its_interface():
 def test_a_shared_weight_is_stored_once():
     builder = start(None, 32)
     weight = builder.constant(normal(32, 32) / 6, "tied")
-    graph = builder.build([builder.add(ops.Gemm(), builder.add(ops.Relu(), builder.add(ops.Gemm(), "x", weight)), weight)])
+    graph = builder.build(
+        [builder.add(ops.Gemm(), builder.add(ops.Relu(), builder.add(ops.Gemm(), "x", weight)), weight)]
+    )
     result = jg.quantize(graph, x := normal(32, 32))
     assert len(result.weights) == 2
     assert result.nbytes < 1500

@@ -7,7 +7,9 @@ from tests.quantization.models import chain, images, normal, residual_network, r
 
 
 def observe(x, **options):
-    return jg.calibrate(chain((None, *x.shape[1:]), (ops.Neg(),), (ops.Exp(),), (ops.Sign(),)), x.clip(-80, 80), **options)["x"]
+    return jg.calibrate(
+        chain((None, *x.shape[1:]), (ops.Neg(),), (ops.Exp(),), (ops.Sign(),)), x.clip(-80, 80), **options
+    )["x"]
 
 
 def test_min_max_is_exact_for_every_tensor():
@@ -63,7 +65,11 @@ def test_mse_is_near_the_best_range():
         parameters = numerics.scale_and_zero_point(low, high)
         return np.square(numerics.dequantize(numerics.quantize(x, *parameters), *parameters) - x).mean()
 
-    assert error(*observe(x, observer="mse")) < 1.05 * min(error(-end, end) for end in range(7, 14)) < error(x.min(), x.max())
+    assert (
+        error(*observe(x, observer="mse"))
+        < 1.05 * min(error(-end, end) for end in range(7, 14))
+        < error(x.min(), x.max())
+    )
 
 
 def test_mse_keeps_pixels_exact():

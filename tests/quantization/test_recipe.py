@@ -2,7 +2,9 @@ import pytest
 
 import jgraph as jg
 
-RECIPE = jg.Recipe("w4a8", [jg.Rule('é "[0]"/*', weights="int8"), jg.Rule(op="Gemm", activations="float")], percentile=99)
+RECIPE = jg.Recipe(
+    "w4a8", [jg.Rule('é "[0]"/*', weights="int8"), jg.Rule(op="Gemm", activations="float")], percentile=99
+)
 
 
 def test_a_recipe_survives_its_file(tmp_path):
@@ -17,7 +19,12 @@ def test_a_file_as_windows_saves_it(tmp_path):
 
 def test_replace_keeps_the_rest():
     changed = RECIPE.replace(observer="entropy")
-    assert (changed.observer, changed.weights, changed.percentile, changed.rules) == ("entropy", "int4", 99, RECIPE.rules)
+    assert (changed.observer, changed.weights, changed.percentile, changed.rules) == (
+        "entropy",
+        "int4",
+        99,
+        RECIPE.rules,
+    )
 
 
 def test_brackets_in_a_name_are_literal():
