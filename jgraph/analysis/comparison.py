@@ -167,7 +167,7 @@ class _Meter:
         self._count += exact.size
         if self._grid:
             low, high, step = (np.float32(value) * self._factors for value in self._grid)
-            self._clipped += np.count_nonzero((exact < low - step / 2) | (exact > high + step / 2))
+            self._clipped += int(np.count_nonzero((exact < low - step / 2) | (exact > high + step / 2)))
 
     def error(self) -> TensorError:
         clip = self._grid and (

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -59,8 +60,6 @@ class Trainable:
             },
         )
         self.program = backends.lower(opened, device=device, mesh=mesh)
-        bounds = {name: self._bounds(node) for name, node in self.weights.items()}
-        self.params = self.program.params, backends.replicate(bounds, device, mesh)
         self._first_biases = {name: self._real_bias(name) for name in self.biases}
 
     def start(self) -> Values:
@@ -69,34 +68,33 @@ class Trainable:
         scales = [*(node.inputs[1] for node in self.weights.values()), *self.activation_scales]
         return {
             "codes": {
-                name: constants[node.inputs[0]].astype(np.float32) - self._spread(node, 2)
+                name: constants[node.inputs[0]].astype(np.float32) - self._zero_point(node)
                 for name, node in self.weights.items()
             },
             "scales": {name: np.zeros(constants[name].shape, np.float32) for name in scales},
             "biases": {name: np.zeros(bias.shape, np.float32) for name, bias in self._first_biases.items()},
         }
 
-    def apply(self, values: Values, params: Any, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """The outputs in fake-quant. `params` is the attribute of that name, which a jit takes as an argument."""
-        fixed, bounds = params
+    def apply(self, values: Values, params: Mapping[str, Array], inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The outputs in fake-quant. `params` are those of `program`."""
         scales = {name: self.graph.constants[name] * jnp.exp(value) for name, value in values["scales"].items()}
         free = {name: scales[name] for name in self.activation_scales}
         for name, node in self.weights.items():
-            scale = spread(scales[node.inputs[1]], values["codes"][name].shape, node.op.axis, node.op.block_size)
-            free[name] = self._rounded(node, values["codes"][name], bounds[name]) * scale
+            scale = self._spread(node, scales[node.inputs[1]])
+            free[name] = self._rounded(node, values["codes"][name]) * scale
         free |= {name: self._bias(name, shift) for name, shift in values["biases"].items()}
-        return self.program.apply(fixed, {**inputs, **free})
+        return self.program.apply(params, {**inputs, **free})
 
     def to_graph(self, values: Values) -> Graph:
         """The quantized graph with these values, of the same structure."""
         old = self.graph.constants
         new = {name: old[name] * np.exp(np.asarray(value)) for name, value in values["scales"].items()}
         for name, node in self.weights.items():
-            steps = self._rounded(node, values["codes"][name], self.params[1][name])
-            new[node.inputs[0]] = np.asarray(steps) + self._spread(node, 2)
+            steps = self._rounded(node, values["codes"][name])
+            new[node.inputs[0]] = np.asarray(steps) + self._zero_point(node)
         for name, layer in self.biases.items():
-            bias, node = self._bias(name, np.asarray(values["biases"][name])), self.graph.producer(name)
-            if node is None:
+            bias, stored = self._bias(name, np.asarray(values["biases"][name])), self.graph.producer(name)
+            if stored is None:
                 new[name] = bias
                 continue
             # An integer kernel takes the bias to have the product of the input's and the weight's scales.
@@ -106,11 +104,9 @@ class Trainable:
                 for source in sources
                 if source and source.input(1) in new
             ]
-            scale = old[node.inputs[1]] * np.prod(np.broadcast_arrays(*growth), axis=0)
-            new[node.inputs[1]], new[node.inputs[0]] = (
-                scale,
-                np.clip(np.rint(bias / np.float64(scale)), 1 - 2**31, 2**31 - 1),
-            )
+            scale = old[stored.inputs[1]] * np.prod(np.broadcast_arrays(*growth), axis=0)
+            new[stored.inputs[0]] = np.clip(np.rint(bias / np.float64(scale)), 1 - 2**31, 2**31 - 1)
+            new[stored.inputs[1]] = scale
         constants = {
             name: np.asarray(new[name]).astype(value.dtype) if name in new else value for name, value in old.items()
         }
@@ -119,25 +115,25 @@ class Trainable:
             builder.append(node)
         return builder.build(self.graph.outputs)
 
-    def _spread(self, node: Node, index: int) -> np.ndarray:
-        codes, parameter = (self.graph.constants[node.inputs[i]] for i in (0, index))
-        return spread(parameter.astype(np.float32), codes.shape, node.op.axis, node.op.block_size)
+    def _spread(self, node: Node, parameter: Array) -> Array:
+        assert isinstance(node.op, ops.Dequantize)
+        return spread(parameter, self.graph.descriptors[node.output].shape, node.op.axis, node.op.block_size)
 
-    def _rounded(self, node: Node, steps: Array, bounds: tuple[Array, Array]) -> Array:
-        format = Format.of(self.graph.constants[node.inputs[0]].dtype)
-        return snap(steps, 1.0, *bounds, format.dtype if format.is_float else None)
+    def _zero_point(self, node: Node) -> np.ndarray:
+        return self._spread(node, self.graph.constants[node.inputs[2]].astype(np.float32))
 
-    def _bounds(self, node: Node) -> tuple[np.ndarray, np.ndarray]:
+    def _rounded(self, node: Node, steps: Array) -> Array:
         """Codes keep within what they use now, alone and in pairs, since a kernel may saturate on more."""
-        codes, zero_point = self.graph.constants[node.inputs[0]], self._spread(node, 2)
-        used = codes.astype(np.float32)
+        codes, zero_point = self.graph.constants[node.inputs[0]], self._zero_point(node)
+        format, used, fixed = Format.of(codes.dtype), codes.astype(np.float32), jax.lax.stop_gradient(steps)
         least, greatest = used.min(), used.max()
-        axes = {paired_axis(layer, codes.shape) for layer in self.graph.consumers(node.output)} - {None}
-        for axis in axes if codes.dtype == np.int8 else ():
-            shifts = window_shifts(used, axis)
-            reach = np.abs(used - shifts).max()
-            least, greatest = np.maximum(least, shifts - reach), np.minimum(greatest, shifts + reach)
-        return least - zero_point, greatest - zero_point
+        axes = {paired_axis(layer, codes.shape) for layer in self.graph.consumers(node.output)}
+        for axis in [axis for axis in axes if axis is not None and codes.dtype == np.int8]:
+            reach, shifts = np.abs(used - window_shifts(used, axis)).max(), window_shifts(fixed + zero_point, axis)
+            least, greatest = jnp.clip(shifts - reach, least, greatest), jnp.clip(shifts + reach, least, greatest)
+        snapped = snap(fixed, 1.0, least - zero_point, greatest - zero_point, format.dtype if format.is_float else None)
+        # The gradient also passes a bound, or a weight that once reached it could never come back.
+        return snapped + (steps - fixed)
 
     def _real_bias(self, name: str) -> np.ndarray:
         node = self.graph.producer(name)

@@ -125,7 +125,7 @@ class _Trainer:
             rows = np.arange(len(next(iter(batch.inputs.values())))) % batch.size
             labels = batch.labels[rows] if len(batch.labels) == batch.size else batch.labels
             targets = backends.place(labels, self.samples.device, self.samples.mesh)
-        return self.model.params, self.samples.place(self.model.program, batch), targets
+        return self.model.program.params, self.samples.place(self.model.program, batch), targets
 
 
 def _squared_error(outputs: Any, targets: Any) -> Array:

@@ -111,10 +111,9 @@ class ChannelMap:
             return ()
         if isinstance(op, ops.Add | ops.Sub | ops.Mul | ops.Concat):
             return self._combine(node)
-        axis = None if first is None else self._kept_axis(node, first.axis)
-        if first is None or axis is None:
+        if first is None or (kept := self._kept_axis(node, first.axis)) is None:
             return ()
-        self.tensors[node.output] = Channels(axis, first.ids)
+        self.tensors[node.output] = Channels(kept, first.ids)
         return (0,)
 
     def _kept_axis(self, node: Node, axis: int) -> int | None:

@@ -97,8 +97,8 @@ class _Emitter:
 
     def _round_trip(self, name: str, source: str, parameters: tuple[str, str], output: str | None = None) -> str:
         if source in self.graph.constants:
-            values = [self.builder.constants[x] for x in (source, *parameters)]
-            codes = self._constant(f"{name}/codes", numerics.quantize(*values, values[2].dtype))
+            value, scale, zero_point = (self.builder.constants[x] for x in (source, *parameters))
+            codes = self._constant(f"{name}/codes", numerics.quantize(value, scale, zero_point))
         else:
             codes = self._add(
                 ops.Quantize(), f"{name}/quantize", source, *parameters, output=self.builder.fresh(f"{name}/codes")

@@ -57,7 +57,7 @@ def equalize(plan: Plan, channels: ChannelMap, extremes: Mapping[str, np.ndarray
             np.minimum.at(powers, channels.tensors[node.output].ids, limit)
     folded = {name: (found.axis, powers[found.ids]) for name, found in channels.tensors.items()}
     folded = {name: how for name, how in folded.items() if how[1].any()}
-    smoothed = {}
+    smoothed: dict[str, tuple[int, np.ndarray]] = {}
     for name, axis in _smoothable(plan, channels).items():
         if name not in folded and name in reaches and axes[name] == axis:
             _, chosen, gain = choose_powers(

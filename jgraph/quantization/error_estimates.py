@@ -12,6 +12,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jgraph import backends, ops
@@ -102,19 +103,27 @@ def _sweep(program: backends.Program, amounts: tuple[str, ...], samples: Samples
 
 @functools.lru_cache(maxsize=8)
 def _compiled_gradient(code: Any, amounts: tuple[str, ...], device: Any, mesh: Any) -> Callable[..., Any]:
-    def gradient(params: Mapping[str, Array], inputs: Any, weights: Mapping[str, Array], seed: Array) -> Any:
+    def gradient(params: Mapping[str, Array], inputs: Any, weights: Mapping[str, Array], sample: Array) -> Any:
         outputs, pull_back = jax.vjp(lambda a: code.apply({**params, **a}, inputs), {a: params[a] for a in amounts})
-        signs = {
-            name: (
-                jax.random.rademacher(jax.random.fold_in(jax.random.key(index), seed), y.shape) * weights[name]
-            ).astype(y.dtype)
-            for index, (name, y) in enumerate(outputs.items())
-        }
+        signs, first = {}, 0
+        for name, y in outputs.items():
+            signs[name], first = (
+                (_signs(first, y.size, sample) * weights[name]).astype(y.dtype).reshape(y.shape),
+                first + y.size,
+            )
         gradients = pull_back(signs)[0]
-        powers = {name: jax.numpy.square(y.astype(np.float32)).sum() for name, y in outputs.items()}
-        return jax.numpy.stack([gradients[name] for name in amounts]), powers
+        powers = {name: jnp.square(y.astype(np.float32)).sum() for name, y in outputs.items()}
+        return jnp.stack([gradients[name] for name in amounts]), powers
 
     return backends.jit(gradient, device, mesh=mesh)
+
+
+def _signs(first: int, count: int, sample: Array) -> Array:
+    """Random signs times a row of a Hadamard matrix. Samples then look in orthogonal directions, which lowers the
+    variance for an error that they all share."""
+    fixed = jax.random.rademacher(jax.random.key(first), (count,))
+    columns = jnp.arange(first, first + count, dtype=np.uint32)
+    return jnp.where(jax.lax.population_count(columns & sample) % 2, -fixed, fixed)
 
 
 class _Blender:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jgraph import ops
-from jgraph.ir import Graph, Node
+from jgraph.ir import Graph, Node, Op
 from jgraph.ir.range_rules import Clamped, NotQuantized, SameAsInput, UnionOfInputs
 from jgraph.numerics.arrays import is_float
 from jgraph.ops.base import Elementwise
@@ -15,7 +15,7 @@ EVERYTHING = (-math.inf, math.inf)
 
 # Where an activation flattens out: beyond these it moves by less than a tenth of an 8-bit step.
 SIGMOID_REACH = 8.0
-SATURATION = {
+SATURATION: dict[type[Op], Range] = {
     ops.Sigmoid: (-SIGMOID_REACH, SIGMOID_REACH),
     ops.Tanh: (-SIGMOID_REACH / 2, SIGMOID_REACH / 2),
     ops.Silu: (-SIGMOID_REACH, math.inf),
@@ -71,6 +71,15 @@ def saturations(graph: Graph) -> dict[str, Range]:
         for name in node.inputs:
             found[name] = union([needed, found.get(name, needed)])
     return found
+
+
+def final_tensors(graph: Graph) -> set[str]:
+    """The tensors whose values reach an output one by one, with no layer on the way to average their errors out."""
+    final = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if not final.isdisjoint(node.outputs):
+            final.update(node.inputs if isinstance(node.op, Elementwise) else value_inputs(graph, node))
+    return final
 
 
 def response(graph: Graph, tensor: str) -> Elementwise | None:

@@ -8,7 +8,7 @@ import numpy as np
 from jgraph.errors import RecipeError
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped
-from jgraph.quantization.flow import activations, response, saturations
+from jgraph.quantization.flow import activations, final_tensors, response, saturations
 from jgraph.quantization.histogram import Histogram
 from jgraph.quantization.moments import Matrices, Moments
 from jgraph.quantization.observers import choose_range
@@ -101,11 +101,15 @@ class Survey:
             )
 
     def _choose(self, plan: Plan) -> dict[str, Range]:
-        ranges = {}
+        ranges, final = {}, final_tensors(plan.graph)
         for name in self.histograms.keys() & plan.sites.keys():
             histogram, settings = self.histograms[name], plan.sites[name].settings
+            seen = histogram.low, histogram.high
             histogram = histogram.extended() if settings.observer == "mse" else histogram
             low, high = choose_range(histogram, settings, response(plan.graph, name))
+            # In a result, the rare values are often those that count, such as a detector's few high scores.
+            if settings.observer == "mse" and name in final:
+                low, high = union([(low, high), seen])
             producer = plan.graph.producer(name)
             # Only a rescaled clamp can pass its bounds, and it is absorbed only within them.
             if producer and isinstance(rule := producer.op.ranges, Clamped):

@@ -8,6 +8,7 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.ir import Node
+from jgraph.numerics.arrays import Array
 
 LARGEST_SHIFT = 64
 
@@ -28,7 +29,7 @@ def pair_means(weight: np.ndarray, axis: int) -> np.ndarray:
     return (weight + weight.take(np.arange(weight.shape[axis]) ^ 1, axis)) / 2
 
 
-def window_shifts(steps: np.ndarray, axis: int) -> np.ndarray:
+def window_shifts(steps: Array, axis: int) -> Array:
     """The middle of each weight's window, in steps of its scale. Partners' shifts cancel."""
     partners = steps.take(np.arange(steps.shape[axis]) ^ 1, axis)
-    return np.rint((steps - partners) / 2).clip(-LARGEST_SHIFT, LARGEST_SHIFT)
+    return ((steps - partners) / 2).round().clip(-LARGEST_SHIFT, LARGEST_SHIFT)

@@ -94,6 +94,10 @@ class _Placer:
             self._move(node)
         elif reason := self._why_not_follow(node):
             self.reasons[node.name] = reason
+        elif isinstance(node.op, ops.Sigmoid) and node.inputs[0] not in self.coded and self.plan.everywhere:
+            # Rounding the logits would cost the scores four times what their own rounding does.
+            self.reasons[node.name] = "its input is float"
+            self._write(node)
         else:
             self._read(node, self._operands(node))
             self._write(node)

@@ -166,7 +166,7 @@ class Prober:
             # This raises for the tensor in which the fault first arises.
             Prober(self.graph, samples, everything).read_batch(samples, reading.batch)
         name = next(probe.tensor for probe in everything if probe.tensor in broken) if everything else broken[0]
-        values = reading.extremes.get(name, reading.outputs.get(name))
+        values = (reading.outputs | reading.extremes)[name]
         start, size = reading.batch.start, reading.batch.size
         where = f"one of samples {start} to {start + size - 1}"
         if size == 1 or len(values) == size:

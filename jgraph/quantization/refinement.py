@@ -7,6 +7,7 @@ import numpy as np
 
 from jgraph.ir import Descriptor, Graph
 from jgraph.passes.draft import Draft
+from jgraph.passes.fold_affine import output_channel_axis
 from jgraph.progress import track
 from jgraph.quantization.cost import total_work
 from jgraph.quantization.measurement import rounding_error
@@ -64,8 +65,8 @@ def _with_weights(plan: Plan) -> Graph:
     for node in plan.graph.nodes:
         for index in range(3):
             if layer := layers.get(Slot(node.name, index)):
-                weight = plan.graph.descriptors[layer.inputs[1]]
-                zeros = np.zeros(weight.shape[layer.op.weight_axis(1, weight.ndim) or 0], np.float32)
+                shape = plan.graph.descriptors[layer.output].shape
+                zeros = np.zeros(shape[output_channel_axis(layer, len(shape))], np.float32)
                 bias = zeros if (found := unrounded.bias(layer)) is None else found
                 name = draft.declare(f"{layer.name}/bias", Descriptor(bias.shape, bias.dtype))
                 draft.constants[name] = bias

@@ -41,7 +41,7 @@ class Compensator:
     def round(
         self, weight: np.ndarray, scale: np.ndarray, zero_point: np.ndarray, format: Format
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Codes as floats, and the squared error of each [matrix, output]. No output is worse than by nearest rounding."""
+        """Codes as floats, and the squared error of each [matrix, output], which nearest rounding never beats."""
         weight, scale, zero_point = (x[self.matrix, self.order] for x in (weight, scale, zero_point))
         snap = snapper(format)
         diagonal = np.einsum("gkk->gk", self.root)[:, :, None]

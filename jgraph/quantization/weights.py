@@ -106,15 +106,9 @@ class _Grid:
         axis: int | None = (layer.op.weight_axis(slot.input, weight.ndim) or 0) % weight.ndim
         site = plan.sites[layer.inputs[0]] if slot.node in plan.readers and slot.input == 1 else None
         on_kernel = slot.node in plan.dynamic or (site is not None and site.format.dtype in target.code_types)
-        is_depthwise = isinstance(layer.op, ops.Conv) and 1 < layer.op.group == weight.shape[axis or 0]
-        is_depthwise = is_depthwise and weight.shape[layer.op.weight_order(weight.ndim)[1]] == 1
+        saturates = on_kernel and format.dtype == "int8" and not (site and _is_depthwise(layer, weight.shape))
         pair_axis = None
-        if (
-            on_kernel
-            and format.dtype == "int8"
-            and format.bits > target.weight_pair_bits
-            and not (is_depthwise and site)
-        ):
+        if saturates and format.bits > target.weight_pair_bits:
             format = replace(format, bits=target.weight_pair_bits)
             if format.symmetric and settings.granularity != "block":
                 pair_axis = paired_axis(layer, weight.shape)
@@ -144,8 +138,8 @@ class _Grid:
         results = []
         for scale, zero_point in candidates:
             shifts = self._shifts(scale)
-            parameters = (matrices.stack(x) for x in (self._spread(scale), self._spread(zero_point) - shifts))
-            codes, loss = compensator.round(target, *parameters, self.format)
+            steps, middles = matrices.stack(self._spread(scale)), matrices.stack(self._spread(zero_point) - shifts)
+            codes, loss = compensator.round(target, steps, middles, self.format)
             results.append((matrices.unstack(codes) + shifts, loss))
         if len(results) == 1:
             return self._with_codes(*candidates[0], results[0][0])
@@ -221,3 +215,10 @@ class _Grid:
             self.axis or 0,
             self.block_size,
         )
+
+
+def _is_depthwise(layer: Node, shape: tuple[int, ...]) -> bool:
+    if not isinstance(layer.op, ops.Conv):
+        return False
+    outputs, inputs, *_ = (shape[axis] for axis in layer.op.weight_order(len(shape)))
+    return inputs == 1 < outputs == layer.op.group

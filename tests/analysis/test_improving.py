@@ -23,10 +23,10 @@ def graph():
 
 @pytest.mark.parametrize("recipe", ["w8a8-fast", "w8a8-dynamic"])
 def test_backward_passes_rank_as_the_sweep_does(graph, recipe):
-    estimated, exact = (jg.sensitivity(graph, X, recipe, exact=exact).errors for exact in (False, True))
+    estimated, exact = (jg.sensitivity(graph, images(1024), recipe, exact=exact).errors for exact in (False, True))
     pairs = np.array([(estimated[source], error) for source, error in exact.items()])
     assert spearmanr(*pairs.T).statistic > 0.95
-    np.testing.assert_allclose(*pairs.T, rtol=0.5)
+    np.testing.assert_allclose(*pairs.T, rtol=0.2)
 
 
 def test_the_sweep_measures_what_quantizing_one_layer_does(graph):
@@ -111,8 +111,11 @@ def test_finetuning_gains_and_exports(graph):
 
 def test_finetuning_on_the_users_loss():
     x = normal(250, 8)
-    labels, before = x[:, :3].argmax(1), jg.quantize(chain((None, 8), (ops.Gemm(), normal(8, 3) / 4)), x)
+    labels, before = (
+        x[:, :3].argmax(1),
+        jg.quantize(chain((None, 8), (ops.Gemm(), np.eye(8, 3, dtype=np.float32) + normal(8, 3) / 2)), x),
+    )
     loss = optax.softmax_cross_entropy_with_integer_labels
-    after = jg.finetune(before, x, labels=labels, loss=loss, learning_rate=100, steps=600)
-    assert np.mean(run(before, x).argmax(1) == labels) < 0.6 < 0.85 < np.mean(run(after, x).argmax(1) == labels)
+    after = jg.finetune(before, x, labels=labels, loss=loss, learning_rate=50, steps=300)
+    assert np.mean(run(before, x).argmax(1) == labels) < 0.7 < 0.9 < np.mean(run(after, x).argmax(1) == labels)
     assert largest_pair(after.weights["n0"].codes, axis=0) <= 128

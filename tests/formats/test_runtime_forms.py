@@ -68,7 +68,7 @@ def fake_quantized(b):
         return b.add(ops.FakeQuant(), x, np.float32(scale), zero_point)
 
     x, weight = fake(b.x(1, 8, 5, 5), 0.03, np.uint8(120)), fake(b.floats(8, 8, 3, 3, spread=0.1), 0.01, np.int8(0))
-    return fake(b.add(ops.Conv(), x, weight), 0.03, np.uint8(120))
+    return fake(b.add(ops.Conv(), x, weight), 0.0213, np.uint8(120))
 
 
 def pooled(b, **attributes):

@@ -57,10 +57,14 @@ def test_layer_and_its_input(scheme, step, expected):
 @schemes
 @pytest.mark.parametrize(
     ("dims", "op", "shape"),
-    [((1, 1), ops.Gemm(), (1, 3)), ((1, 1, 2, 2), ops.Conv(), (3, 1, 1, 1)), ((1, 3, 2, 2), ops.Conv(group=3), (3, 1, 1, 1)),
-     ((1, 1, 2, 2), ops.ConvTranspose(), (1, 3, 1, 1))],
+    [
+        ((1, 1), ops.Gemm(), (1, 3)),
+        ((1, 1, 2, 2), ops.Conv(), (3, 1, 1, 1)),
+        ((1, 3, 2, 2), ops.Conv(group=3), (3, 1, 1, 1)),
+        ((1, 1, 2, 2), ops.ConvTranspose(), (1, 3, 1, 1)),
+    ],
     ids=["dense", "convolution", "depthwise", "transposed"],
-)  # fmt: skip
+)
 def test_weights_and_bias(scheme, dims, op, shape):
     graph = chain(dims, (op, WEIGHTS.reshape(shape), WEIGHTS))
     graph = quantize(graph, scheme, weights="uint8", symmetric_weights=False, granularity="tensor")
@@ -163,5 +167,5 @@ def test_a_layer_on_raw_pixels_is_not_clipped_at_15():
 
 
 def test_a_mistyped_input_is_refused():
-    with pytest.raises(jg.Error, match="no input 'z'.*'x'"):
+    with pytest.raises(jg.Error, match=r"no input 'z'.*'x'"):
         jg.static_ranges(chain(IMAGE, (ops.Relu(),)), {"z": (0, 1)})

@@ -73,7 +73,10 @@ def test_the_same_inputs_give_the_same_file(graph, quantized):
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["plain", "jit"])
 def test_the_input_gradient_is_close_to_float(graph, quantized, outer):
-    exact, found = (outer(jax.grad(lambda x, f=jg.compile(g): f(x)[:, 0].sum()))(X[:8]) for g in (graph, quantized))
+    def gradient(run):
+        return outer(jax.grad(lambda x: run(x)[:, 0].sum()))(X[:8])
+
+    exact, found = gradient(jg.compile(graph)), gradient(jg.compile(quantized))
     assert np.corrcoef(exact.ravel(), found.ravel())[0, 1] > 0.95
     assert np.linalg.norm(found) == pytest.approx(np.linalg.norm(exact), rel=0.1)
 
@@ -118,8 +121,10 @@ def test_a_range_that_goes_unused_is_reported(graph):
 
 
 def test_calibrated_ranges_need_no_data(graph):
-    result = jg.quantize(graph, ranges=jg.calibrate(graph, X))
-    np.testing.assert_allclose(run(result, UNSEEN), run(jg.quantize(graph, X, "w8a8-fast"), UNSEEN), atol=0.02)
+    result, expected = jg.quantize(graph, ranges=jg.calibrate(graph, X)), jg.quantize(graph, X, "w8a8-fast")
+    assert result.nodes == expected.nodes
+    for name, value in expected.constants.items():
+        np.testing.assert_allclose(result.constants[name], value, rtol=1e-6, err_msg=name)
 
 
 def test_rules_apply_in_order(graph):
@@ -130,7 +135,7 @@ def test_rules_apply_in_order(graph):
     ]
     result = jg.quantize(graph, X, jg.Recipe("w8a8-fast", rules))
     largest = {name: np.abs(weight.codes.astype(int)).max() for name, weight in result.weights.items()}
-    assert largest == {"stem": 63, "block/a": 7, "block/b": 31, "top": 63}
+    assert largest == {"stem": 63, "block/a": 7, "block/b": 31, "top": 127}
     assert "recipe" in result.report.float_layers["fc"]
     assert sqnr(run(result, X), run_ort(result, X)) > 45
 
