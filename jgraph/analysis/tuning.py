@@ -15,7 +15,7 @@ from jgraph.ir.graph import stored_bytes
 from jgraph.numerics.arrays import is_float
 from jgraph.numerics.noise import energies
 from jgraph.quantization.emission import to_graph
-from jgraph.quantization.error_estimates import Source, estimate_errors
+from jgraph.quantization.error_estimates import WEIGHED_SAMPLES, Source, estimate_errors
 from jgraph.quantization.plan import Plan
 from jgraph.quantization.preparation import prepare
 from jgraph.quantization.probing import Reading
@@ -127,11 +127,13 @@ class _Search:
         if recipe.repair:
             # What a repair would leave in float goes into the recipe, so that it gives what is measured here.
             widest = max(self.plans, key=lambda plan: sum(_layer_bytes(plan).values()))
-            repaired = check(widest, self.survey, held_out).excluded.keys() - widest.excluded.keys()
+            repaired = (
+                check(replace(widest, recipe=recipe), self.survey, held_out).excluded.keys() - widest.excluded.keys()
+            )
             if repaired:
                 self.base = self.base.with_rules(*(Rule(name, activations=FLOAT) for name in sorted(repaired)))
                 self._plan_formats(graph, fitted)
-        errors = [estimate_errors(plan, fitted.head(32)) for plan in self.plans]
+        errors = [estimate_errors(plan, held_out.head(WEIGHED_SAMPLES)) for plan in self.plans]
         costs = [_layer_bytes(plan) for plan in self.plans]
         self.layers = [name for name in self.free if name in costs[0]]
         cost = np.array([[found[name] for found in costs] for name in self.layers]).reshape(-1, len(formats))
@@ -149,16 +151,10 @@ class _Search:
 
     def _plan_formats(self, graph: Graph, fitted: Samples) -> None:
         recipes = [self.base.replace(weights=name) for name in self.formats]
-        plan, self.survey = plan_activations(prepare(graph, recipes[0], None), fitted, [])
+        plan, self.survey = plan_activations(prepare(graph, recipes[0], None), fitted)
         moments = self.survey.moments(plan, fitted)
-        ruled = [rule for rule in self.base.rules if rule.weights]
-        self.free = [
-            node.name for node in plan.graph.nodes if not any(rule.matches(node.name, [node.op.name]) for rule in ruled)
-        ]
-        self.plans = []
-        for name in self.formats:
-            settings = {**plan.settings, **{layer: replace(plan.settings[layer], weights=name) for layer in self.free}}
-            self.plans.append(quantize_weights(replace(plan, settings=settings), moments))
+        self.free = [node.name for node in plan.graph.nodes if not plan.has_rule(node.name, "weights")]
+        self.plans = [quantize_weights(plan.resetting(self.free, weights=name), moments) for name in self.formats]
 
     def _measure(self, index: int) -> tuple[float, float]:
         """An assignment's held-out value, and the least SQNR or change of accuracy that this assures."""

@@ -26,6 +26,9 @@ from jgraph.quantization.flow import is_mover
 from jgraph.quantization.plan import Plan, Slot
 from jgraph.quantization.samples import Samples
 
+# Enough to rank the quantizers.
+WEIGHED_SAMPLES = 32
+
 
 class Source(NamedTuple):
     """A quantizer: a layer's "weights", by node name, or an "activation", by tensor name."""

@@ -70,9 +70,17 @@ class Matrices:
             .reshape(count, -1, taps * channels // count)
         )
 
+    def shared_outputs(self, weight: np.ndarray, taken: np.ndarray, *added: np.ndarray) -> np.ndarray:
+        """The layer's outputs for a probe's rows, plus others like them, as an even share for each matrix."""
+        products = self.rows(taken) @ weight
+        total = products.reshape(self.groups, self.blocks, *products.shape[1:]).sum(1)
+        for rows in added:
+            total += rows.reshape(-1, self.groups, total.shape[-1]).transpose(1, 0, 2)
+        return np.repeat(total / self.blocks, self.blocks, axis=0)
+
 
 class Moments:
-    """Running sums over a layer's input rows `x`, and over their drift from the float model's rows, if given."""
+    """Running sums over a layer's input rows `x`, and over their products with any other rows."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -81,7 +89,7 @@ class Moments:
         self._pending: list[tuple[np.ndarray, ...]] = []
 
     def add(self, *rows: np.ndarray) -> None:
-        """Adds `x`, and optionally the drift, each as [matrix, row, column]."""
+        """Adds `x` and the others, each as [matrix, row, column]."""
         self._pending.append(rows)
         if sum(parts[0].shape[1] for parts in self._pending) >= BUFFERED_ROWS:
             self._flush()

@@ -1,8 +1,8 @@
 """The plan: everything decided about a graph's quantization, before it becomes a graph."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -94,6 +94,21 @@ class Plan:
 
     def noting(self, step: str) -> "Plan":
         return replace(self, steps=(*self.steps, step))
+
+    def has_rule(self, layer: str, setting: str) -> bool:
+        """Whether one of the user's rules gives a layer this setting."""
+        op_name = self.graph.node(layer).op.name
+        return any(setting in rule.given() and rule.matches(layer, [op_name]) for rule in self.recipe.rules)
+
+    def resetting(self, layers: Collection[str], **changes: Any) -> "Plan":
+        """The plan without these layers' quantized weights, and with any changes to their settings."""
+        layers = set(layers)
+        return replace(
+            self,
+            settings={**self.settings, **{name: replace(self.settings[name], **changes) for name in layers}},
+            weights={slot: weight for slot, weight in self.weights.items() if slot.node not in layers},
+            corrections={name: found for name, found in self.corrections.items() if name not in layers},
+        )
 
     def parameters(self, tensor: str) -> tuple[np.ndarray, np.ndarray]:
         """A site's scale and zero point."""

@@ -1,6 +1,5 @@
 """The start of every plan: a simplified float graph, each layer's settings, and the user's ranges."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,11 +15,9 @@ from jgraph.passes.fold_constants import fold_constants
 from jgraph.passes.recover import recover_layers
 from jgraph.passes.single_precision import to_single_precision
 from jgraph.quantization.flow import activations, forwarding
-from jgraph.quantization.placement import has_weight_kernel
 from jgraph.quantization.plan import Plan, Slot
 from jgraph.quantization.ranges import Ranges
 from jgraph.quantization.recipe import Recipe, Settings
-from jgraph.targets import TARGETS
 
 # A smaller table is more likely to hold anchors or thresholds than learned weights, and saves nothing.
 SMALLEST_TABLE = 256
@@ -55,7 +52,6 @@ def weight_slots(graph: Graph) -> Iterator[tuple[Slot, int]]:
 def _resolve_rules(source: Graph, graph: Graph, recipe: Recipe) -> dict[str, Settings]:
     base = Settings(**{key: value for key, value in recipe.given().items() if key in Settings.__dataclass_fields__})
     settings = dict.fromkeys((node.name for node in graph.nodes), base)
-    settings |= {name: replace(base, weights=wider) for name, wider in _spared(graph, recipe).items()}
     former = {node.name: node.op.name for node in source.nodes}
 
     def op_names(node: Node) -> set[str]:
@@ -73,23 +69,6 @@ def _resolve_rules(source: Graph, graph: Graph, recipe: Recipe) -> dict[str, Set
             raise RecipeError(f"{rule} matches no layer. {hint}")
         settings |= {name: replace(settings[name], **rule.given()) for name in matched}
     return settings
-
-
-def _spared(graph: Graph, recipe: Recipe) -> dict[str, str]:
-    """Wider weights for the smallest layers, which cost the least to spare and hurt the most.
-
-    Sixteen bits would take a layer off its integer kernel, so only layers that have none get those.
-    """
-    format, target = recipe.weight_format, TARGETS[recipe.target]
-    if format is None or format.is_float or format.bits > 8:
-        return {}
-    sizes: Counter[str] = Counter()
-    for slot, _ in weight_slots(graph):
-        sizes[slot.node] += graph.constants[graph.node(slot.node).inputs[slot.input]].size
-    names = [name for name in sizes if format.bits < 8 or not has_weight_kernel(graph, target, graph.node(name))]
-    names.sort(key=sizes.__getitem__)
-    count = np.searchsorted(np.cumsum([sizes[name] for name in names]), recipe.spare * sizes.total(), "right")
-    return dict.fromkeys(names[:count], "int8" if format.bits < 8 else "int16")
 
 
 def _forward_given(source: Graph, graph: Graph, ranges: Mapping[str, Any] | None) -> Ranges:

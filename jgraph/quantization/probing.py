@@ -94,9 +94,11 @@ class Prober:
         self._run = _compiled(self.program.key, tuple(watched), self.probes, samples.device, samples.mesh)
         self._shapes = functools.lru_cache(maxsize=8)(self._infer_shapes)
 
-    def read(self, samples: Samples, description: str, only: Collection[Probe] | None = None) -> Iterator[Reading]:
+    def read(
+        self, samples: Samples, description: str, only: Collection[Probe] | None = None, params: Any = None
+    ) -> Iterator[Reading]:
         """A reading for each batch. See `read_batch`."""
-        return samples.map(lambda batch: self.read_batch(samples, batch, None, only), description)
+        return samples.map(lambda batch: self.read_batch(samples, batch, params, only), description)
 
     def read_batch(
         self, samples: Samples, batch: Batch, params: Any = None, only: Collection[Probe] | None = None

@@ -10,14 +10,16 @@ from jax.sharding import Mesh
 from jgraph.ir import Graph
 from jgraph.quantization import equalization
 from jgraph.quantization.emission import to_graph
+from jgraph.quantization.error_estimates import WEIGHED_SAMPLES, estimate_errors
 from jgraph.quantization.measurement import Survey, with_ranges
 from jgraph.quantization.placement import place, unlike_joins
 from jgraph.quantization.plan import Plan
 from jgraph.quantization.preparation import prepare
 from jgraph.quantization.recipe import Recipe
-from jgraph.quantization.refinement import layers_to_refine, refine
+from jgraph.quantization.refinement import refine
 from jgraph.quantization.repair import check
 from jgraph.quantization.samples import Samples
+from jgraph.quantization.sparing import spare, spares_narrow_weights
 from jgraph.quantization.weights import compensable_layers, quantize_weights
 
 RecipeLike = Recipe | str | PathLike[str]
@@ -53,25 +55,28 @@ def plan_without_data(plan: Plan) -> Plan:
     """Finishes a prepared plan from the user's ranges alone. Static ranges ask for every layer, as in Arm NN."""
     plan = replace(plan, everywhere=plan.everywhere or plan.given.is_static)
     plan = place(replace(plan, excluded=unlike_joins(plan, plan.given)))
-    return quantize_weights(with_ranges(plan, {}))
+    return quantize_weights(spare(with_ranges(plan, {})))
 
 
 def plan_with_data(plan: Plan, samples: Samples) -> Plan:
     """Finishes a prepared plan."""
-    fitted, held_out = samples.split() if plan.recipe.repair else (samples, None)
-    refined = layers_to_refine(plan, fitted)
-    plan, survey = plan_activations(plan, fitted, refined)
-    plan = quantize_weights(plan, survey.moments(plan, fitted), later=refined)
-    plan = refine(plan, refined, fitted)
+    by_error = spares_narrow_weights(plan)
+    fitted, held_out = samples.split() if plan.recipe.repair or by_error else (samples, None)
+    plan, survey = plan_activations(plan, fitted)
+    moments = survey.moments(plan, fitted)
+    if by_error:
+        plan = quantize_weights(plan, moments)
+    plan = spare(plan, estimate_errors(plan, (held_out or fitted).head(WEIGHED_SAMPLES)) if by_error else None)
+    plan = refine(quantize_weights(plan, moments), fitted)
     return survey.widen(check(plan, survey, held_out), held_out) if held_out else plan
 
 
-def plan_activations(plan: Plan, samples: Samples, refined: list[str]) -> tuple[Plan, Survey]:
+def plan_activations(plan: Plan, samples: Samples) -> tuple[Plan, Survey]:
     """The plan placed, equalized and with its ranges, and the survey that measured it."""
     plan = place(plan)
     channels = equalization.map_channels(plan) if plan.recipe.equalize else None
     axes = equalization.channel_axes(plan, channels) if channels else {}
-    survey = Survey(plan, samples, axes, [node for node in compensable_layers(plan) if node.name not in refined])
+    survey = Survey(plan, samples, axes, compensable_layers(plan))
     if axes or plan.everywhere:
         extremes = survey.extremes(samples)
         spans = {name: (found[0, 0].min(), found[0, 1].max()) for name, found in extremes.items()}

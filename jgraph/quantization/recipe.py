@@ -41,7 +41,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "w8a8-fast": {"observer": "minmax", "rounding": "nearest", **_NO_RANGES},
     "w8a8-dynamic": {"dynamic": True, **_NO_RANGES},
     "w8a16": {"activations": "int16", "observer": "minmax", **_NO_RANGES},
-    "w4a8": {"weights": "int4", "rounding": "refined", "spare": 0.03, "repair": False},
+    "w4a8": {"weights": "int4", "rounding": "refined", "spare": 0.1, "repair": False},
     "w8": {"activations": FLOAT, **_NO_RANGES},
     "w4": {"weights": "int4", "granularity": "block", "rounding": "refined", "activations": FLOAT, **_NO_RANGES},
     "fp8": {"weights": FP8[0], "activations": FP8[0], "observer": "minmax", **_NO_RANGES},

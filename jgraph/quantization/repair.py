@@ -9,7 +9,7 @@ from jgraph.numerics.arrays import is_float
 from jgraph.numerics.noise import decibels, energies
 from jgraph.quantization.cost import total_work, work
 from jgraph.quantization.emission import to_graph
-from jgraph.quantization.error_estimates import Source, estimate_errors
+from jgraph.quantization.error_estimates import WEIGHED_SAMPLES, Source, estimate_errors
 from jgraph.quantization.flow import is_mover
 from jgraph.quantization.measurement import Survey, with_ranges
 from jgraph.quantization.placement import place
@@ -32,9 +32,9 @@ DOMINANT = 0.03
 def check(plan: Plan, survey: Survey, held_out: Samples) -> Plan:
     """The plan with its SQNR on the held-out samples, repaired if that is low and a repair raises it."""
     plan = _measured(plan, survey, held_out)
-    if not plan.sqnr or _overall(plan) >= GOOD:
+    if not plan.recipe.repair or not plan.sqnr or _overall(plan) >= GOOD:
         return plan
-    errors = estimate_errors(plan, held_out)
+    errors = estimate_errors(plan, held_out.head(WEIGHED_SAMPLES))
     repaired, sources = _repair(plan, errors)
     if sources and _overall(repaired := _measured(repaired, survey, held_out)) > _overall(plan):
         gain = _overall(repaired) - _overall(plan)
@@ -68,7 +68,7 @@ def _repair(plan: Plan, errors: dict[Source, float]) -> tuple[Plan, list[Source]
     budget = total_work(graph) * (AFFORDABLE if _overall(plan) >= POOR else AFFORDABLE_IF_POOR)
     sizes = {slot.node: weight.codes.size for slot, weight in plan.weights.items()}
     room = WIDENED_SHARE * sum(sizes.values())
-    excluded, settings, chosen = dict(plan.excluded), dict(plan.settings), []
+    excluded, chosen = dict(plan.excluded), []
 
     def price(source: Source) -> float:
         return sum(
@@ -81,25 +81,17 @@ def _repair(plan: Plan, errors: dict[Source, float]) -> tuple[Plan, list[Source]
     for source in sorted(dominant, key=lambda source: errors[source] / (price(source) + 1), reverse=True):
         layers, size = _layers(plan, source), sizes[source.name] if source.kind == "weights" else 0
         # What the user asked for by a rule or a range stands.
-        is_users = source.name in plan.given or any(_has_rule(plan, node, source) for node in layers)
+        settings = ("activations", "weights") if source.kind == "weights" else ("activations",)
+        is_users = source.name in plan.given or any(plan.has_rule(x.name, key) for x in layers for key in settings)
         if is_users or price(source) > budget or size > room:
             continue
         budget, room = budget - price(source), room - size
         reason = f"quantizing {_list(plan, [source])} caused {errors[source] / total:.0%} of the error"
         excluded = {node.name: reason for node in layers} | excluded
-        if source.kind == "weights":
-            settings[source.name] = replace(settings[source.name], weights="int16", rounding="nearest")
         chosen.append(source)
-    widened = {source.name for source in chosen if source.kind == "weights"}
-    weights = {slot: weight for slot, weight in plan.weights.items() if slot.node not in widened}
-    corrections = {name: found for name, found in plan.corrections.items() if name not in widened}
-    plan = place(replace(plan, excluded=excluded, settings=settings, weights=weights, corrections=corrections))
+    widened = [source.name for source in chosen if source.kind == "weights"]
+    plan = place(replace(plan, excluded=excluded).resetting(widened, weights="int16", rounding="nearest"))
     return quantize_weights(with_ranges(plan, {})), chosen
-
-
-def _has_rule(plan: Plan, node: Node, source: Source) -> bool:
-    rules = [rule for rule in plan.recipe.rules if rule.matches(node.name, [node.op.name])]
-    return any(rule.activations or (rule.weights and source.kind == "weights") for rule in rules)
 
 
 def _layers(plan: Plan, source: Source) -> list[Node]:

@@ -1,7 +1,7 @@
 """Quantizes weights: chooses their format and scales, rounds them, and corrects the bias."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from jgraph.ir import Node, QuantizedWeight
 from jgraph.numerics import Format, scale_and_zero_point
 from jgraph.numerics.parameters import spread
 from jgraph.progress import track
-from jgraph.quantization.moments import Matrices, Moments
+from jgraph.quantization.moments import ROWS_PER_COLUMN, Matrices, Moments
 from jgraph.quantization.pairs import LARGEST_SHIFT, pair_means, paired_axis, window_shifts
 from jgraph.quantization.placement import has_weight_kernel
 from jgraph.quantization.plan import Correction, Plan, Slot
@@ -24,13 +24,10 @@ CLIPPINGS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 LARGEST_BIAS = 2**30
 
 
-def quantize_weights(
-    plan: Plan, moments: Mapping[str, tuple[Matrices, Moments]] | None = None, later: Collection[str] = ()
-) -> Plan:
-    """The plan with the weights that it lacks, but for `later` layers: by compensation where there are `moments`."""
+def quantize_weights(plan: Plan, moments: Mapping[str, tuple[Matrices, Moments]] | None = None) -> Plan:
+    """The plan with the weights that it lacks: by compensation where there are `moments`."""
     axes, moments = dict(weight_slots(plan.graph)), moments or {}
     todo = [slot for slot in axes if slot not in plan.weights and plan.settings[slot.node].weight_format]
-    todo = [slot for slot in todo if slot.node not in later]
     weights, corrections = dict(plan.weights), dict(plan.corrections)
     for slot in track(todo, "Rounding weights", len(todo)):
         if slot.node in moments:
@@ -57,7 +54,10 @@ def compensable_layers(plan: Plan) -> list[Node]:
 def compensate(
     plan: Plan, slot: Slot, matrices: Matrices, moments: Moments
 ) -> tuple[QuantizedWeight, Correction | None]:
-    """A layer's weight and bias, fitted so that its output is as near the float model's as they can make it."""
+    """A layer's weight and bias, fitted so that its output is as near the float model's as they can make it.
+
+    Beside the input's rows, `moments` may have the error that earlier layers cause at the layer's output.
+    """
     layer = plan.graph.node(slot.node)
     # A bias can take up the mean error, which leaves the weights only the variance to care for.
     has_bias = plan.bias_slot(layer) is not None
@@ -66,16 +66,17 @@ def compensate(
     compensator, grid = Compensator(covariance), _Grid.of(plan, slot)
     original = target = matrices.stack(grid.weight)
     if drift:
-        # The weights that best turn the inputs as they now are into the float model's outputs.
-        target = original - compensator.solve(drift[0] @ original)
+        # Takes out the part of that error that follows the input, as far as these rows can tell it from noise.
+        # Its mean stays: in a trained network, that offsets what noise adds to the mean of a ReLU.
+        trust = moments.count / (moments.count + ROWS_PER_COLUMN * original.shape[1])
+        target = original - np.float32(trust) * compensator.solve(drift[0])
         grid = replace(grid, weight=matrices.unstack(target))
     best = grid.round_by(compensator, matrices, target)
     if not has_bias:
         return best, None
-    float_mean = means[0] - means[1] if drift else means[0]
     rounded = matrices.stack(best.dequantize())
-    for_weights = float_mean[:, None] @ original - means[0][:, None] @ rounded
-    for_input = -np.broadcast_to(moments.mean_rounding, float_mean.shape)[:, None] @ rounded
+    for_weights = means[0][:, None] @ (original - rounded)
+    for_input = -np.broadcast_to(moments.mean_rounding, means[0].shape)[:, None] @ rounded
     return best, Correction(*(matrices.per_output(x[:, 0]).astype(np.float32) for x in (for_weights, for_input)))
 
 

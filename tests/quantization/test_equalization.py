@@ -14,7 +14,7 @@ GAINS = np.geomspace(0.03, 3, 8).astype(np.float32)
 
 
 def equalized(graph, x):
-    plan = plan_activations(prepare(graph, jg.Recipe(), None), Samples.of(graph, x), [])[0]
+    plan = plan_activations(prepare(graph, jg.Recipe(), None), Samples.of(graph, x))[0]
     # Far beyond the calibration data, where a clamp that was moved would show.
     assert sqnr(run(graph, 5 * x), run(plan.graph, 5 * x)) > 100
     return {item.origin for item in plan.rescaled.values()}
