@@ -6,11 +6,13 @@ from jgraph.backends.integer import has_integer_kernels
 from jgraph.backends.program import Program, lower
 from jgraph.backends.samples import keeps_samples_apart
 from jgraph.backends.streams import in_streams
+from jgraph.backends.training import for_training
 
 __all__ = [
     "Executable",
     "Program",
     "compile",
+    "for_training",
     "has_integer_kernels",
     "in_streams",
     "jit",

@@ -19,6 +19,7 @@ from jgraph.formats.onnx import to_model
 
 SENSITIVITY_SAMPLES = 32
 SCORED_PHOTOS = 640
+TRAINING_STEPS = 800
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
@@ -73,9 +74,12 @@ def tune(model: str) -> str:
 
 def finetune(model: str) -> str:
     graph, x, score = jg.load(model_path(model)), photos("calibration")[0], scorer(model)
-    before = jg.quantize(graph, x[:CALIBRATION_SAMPLES], "w4a8")
-    after, seconds = timed(lambda: jg.finetune(before, x, reference=graph))
-    return f"w4a8 goes from {score(before):.1f} dB to {score(after):.1f} dB in {seconds:.0f} s on {len(x)} photos"
+    results = []
+    for rounding in ("refined", "nearest"):
+        before = jg.quantize(graph, x[:CALIBRATION_SAMPLES], jg.Recipe("w4a8", rounding=rounding))
+        after, seconds = timed(functools.partial(jg.finetune, before, x, reference=graph, steps=TRAINING_STEPS))
+        results.append(f"{rounding} w4a8 goes from {score(before):.2f} to {score(after):.2f} dB in {seconds:.0f} s")
+    return "; ".join(results)
 
 
 def main() -> None:

@@ -92,7 +92,7 @@ def tiny(timings: Timings, scratch: Path) -> None:
         "evaluate": lambda: jg.evaluate(quantized, x, reference=graph),
         "compare": lambda: jg.compare(quantized, x, reference=graph),
         "sensitivity": lambda: jg.sensitivity(graph, x),
-        "tune": lambda: jg.tune(graph, x, max_bytes=graph.nbytes // 3),
+        "tune": lambda: jg.tune(graph, x, size=graph.nbytes // 3),
         "finetune": lambda: jg.finetune(quantized, x, reference=graph, steps=10),
     }
     for name, call in calls.items():

@@ -59,7 +59,7 @@ class Trainable:
                 name: value for name, value in constants.items() if name not in {*self.biases, *self.activation_scales}
             },
         )
-        self.program = backends.lower(opened, device=device, mesh=mesh)
+        self.program = backends.for_training(backends.lower(opened, device=device, mesh=mesh))
         self._first_biases = {name: self._real_bias(name) for name in self.biases}
 
     def start(self) -> Values:

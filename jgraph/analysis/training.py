@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from jgraph import backends
+from jgraph.analysis.augmentation import Augmenter
 from jgraph.analysis.evaluation import check_comparable
 from jgraph.analysis.trainable import Trainable, Values
 from jgraph.data import Batch
@@ -18,12 +19,12 @@ from jgraph.errors import DataError, GraphError, RecipeError
 from jgraph.ir import Graph
 from jgraph.ir.report import Report
 from jgraph.numerics.arrays import Array, is_float
-from jgraph.passes.masks import masked_tensors
 from jgraph.progress import track
 from jgraph.quantization.samples import Samples
 
-# Adam's peak step for each kind of value, in the units of `Trainable`.
-RATES = {"codes": 1e-2, "scales": 5e-4, "biases": 2e-2}
+# Adam's peak step for each kind of value, in the units of `Trainable`, times the root of the number of steps. That is
+# how far noise alone moves a value, and a code that it moves by half a step flips for nothing.
+RATES = {"codes": 0.2, "scales": 3e-3, "biases": 0.15}
 SHUFFLED_BATCHES = 32
 CHECKS = 10
 
@@ -51,7 +52,7 @@ def finetune(
         loss: `loss(outputs, targets)`, a JAX function that gives one number. The targets are the reference's outputs,
             or the labels if there is no reference. By default it is the squared error.
         steps: How many batches to train on.
-        learning_rate: A factor on the default rates.
+        learning_rate: A factor on the default rates, which fall with the root of `steps`.
         optimizer: In place of Adam with a cosine decay. Its updates are multiplied by the default rates.
     """
     if reference is None and loss is None:
@@ -65,11 +66,11 @@ def finetune(
     samples = Samples.of(reference or graph, data, device, mesh, labels)
     fitted, held_out = samples.split()
     optimizer = optimizer or optax.adam(optax.warmup_cosine_decay_schedule(0.1, 1, steps // 20, steps + 1))
-    trainer = _Trainer(graph, reference, loss or _squared_error, optimizer, learning_rate, samples)
+    trainer = _Trainer(graph, reference, loss or _squared_error, optimizer, learning_rate / steps**0.5, samples)
     values = best = backends.replicate(trainer.model.start(), device, mesh)
     state = optimizer.init(values)
     first = least = trainer.mean_loss(values, held_out or fitted)
-    batches = _shuffled(graph, fitted, np.random.default_rng(seed), mix=reference is not None)
+    batches = _shuffled(fitted, reference and Augmenter(reference), np.random.default_rng(seed))
     for step, batch in enumerate(track(itertools.islice(batches, steps), "Training", steps), 1):
         values, state = trainer.step(values, state, batch)
         if step * CHECKS % steps < CHECKS and (found := trainer.mean_loss(values, held_out or fitted)) < least:
@@ -134,31 +135,14 @@ def _squared_error(outputs: Any, targets: Any) -> Array:
     return sum(jnp.square(y - x).mean() / (jnp.square(x).mean() + 1e-12) for y, x in pairs) / len(pairs)
 
 
-def _shuffled(graph: Graph, samples: Samples, random: np.random.Generator, mix: bool) -> Iterator[Batch]:
-    """Batches without end, in a random order, from a buffer of fixed size.
-
-    With `mix`, each is blended with another. The reference can label any input, so this is more data for free.
-    """
-    masked = masked_tensors(graph)
-    mix = mix and all(is_float(graph.descriptors[name].dtype) and name not in masked for name in graph.inputs)
+def _shuffled(samples: Samples, augment: Augmenter | None, random: np.random.Generator) -> Iterator[Batch]:
+    """Batches without end, in a random order, from a buffer of fixed size."""
     stream = itertools.chain.from_iterable(samples.read("Reading") for _ in itertools.count())
     buffer = list(itertools.islice(stream, SHUFFLED_BATCHES))
     for fresh in stream:
         index, other = random.integers(len(buffer), size=2)
         batch, buffer[index] = buffer[index], fresh
-        partner = buffer[other].inputs
-        if mix and all(x.shape == partner[name].shape for name, x in batch.inputs.items()):
-            # Weights whose squares add up to 1 keep the inputs' variance.
-            angle = random.uniform(0, np.pi / 4)
-            blend = {name: _blend(x, partner[name], angle) for name, x in batch.inputs.items()}
-            batch = replace(batch, inputs=blend)
-        yield batch
-
-
-def _blend(x: np.ndarray, other: np.ndarray, angle: float) -> np.ndarray:
-    mean = x.mean(dtype=np.float32)
-    mixed = mean + float(np.cos(angle)) * (x - mean) + float(np.sin(angle)) * (other - other.mean(dtype=np.float32))
-    return np.clip(mixed, x.min(), x.max()).astype(x.dtype)
+        yield augment(batch, buffer[other], random) if augment else batch
 
 
 def _updated(report: Report, graph: Graph, note: str) -> Report:

@@ -4,7 +4,7 @@ import pytest
 import jgraph as jg
 from jgraph import ops
 from jgraph.quantization import moments
-from tests.quantization.models import chain, normal, run
+from tests.quantization.models import chain, largest_pair, normal, run, start
 from tests.support import sqnr
 
 
@@ -61,7 +61,27 @@ def test_the_bias_takes_up_the_mean_error():
     assert np.abs(error.mean(0)).max() < 1e-3 * error.std()
 
 
-def test_the_smallest_layers_are_spared():
-    graph = chain((None, 2), (ops.Gemm(), normal(2, 64)), (ops.Relu(),), (ops.Gemm(), normal(64, 128)))
-    weights = jg.quantize(graph, normal(16, 2), "w4a8").weights
-    assert [weight.codes.dtype.name for weight in weights.values()] == ["int8", "int4"]
+def test_a_products_bias_is_the_add_after_it():
+    graph, x = chain((None, 5, 16), (ops.MatMul(), normal(16, 8)), (ops.Add(), normal(8))), normal(64, 5, 16) + 3
+    error = run(jg.quantize(graph, x, jg.Recipe("w8", weights="int4")), x) - run(graph, x)
+    assert np.abs(error.mean((0, 1))).max() < 1e-3 * error.std()
+
+
+def test_weights_use_eight_bits_in_pairs_that_cannot_saturate():
+    graph, x = chain((None, 64), (ops.Gemm(), normal(64, 32))), normal(64, 64)
+    codes = jg.quantize(graph, x).weights["n0"].codes
+    assert np.abs(codes).max() > 100
+    assert largest_pair(codes, axis=0) <= 128
+
+
+@pytest.mark.parametrize(
+    ("data", "rules", "spared"),
+    [(normal(64, 8), [], "loud"), (None, [], "small"), (normal(64, 8), [jg.Rule("loud", weights="int4")], "small")],
+)
+def test_the_layers_that_hurt_most_for_their_size_are_spared(data, rules, spared):
+    builder = start(None, 8)
+    weights = {"small": normal(8, 3), "loud": normal(8, 4) * 100, "large": normal(8, 40)}
+    parts = [builder.add(ops.Gemm(), "x", weight, name=name) for name, weight in weights.items()]
+    graph = builder.build([builder.add(ops.Concat(axis=1), *parts)])
+    found = jg.quantize(graph, data, jg.Recipe("w8", rules, weights="int4", spare=0.1)).weights
+    assert [name for name, weight in found.items() if weight.codes.dtype == np.int8] == [spared]
