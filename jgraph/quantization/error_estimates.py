@@ -28,6 +28,8 @@ from jgraph.quantization.samples import Samples
 
 # Enough to rank the quantizers.
 WEIGHED_SAMPLES = 32
+# The samples of one call share its scratch memory, which takes about as long to get from the system as to use.
+SAMPLES_IN_TURN = 8
 
 
 class Source(NamedTuple):
@@ -66,23 +68,25 @@ def estimate_errors(plan: Plan, samples: Samples, exact: bool = False) -> dict[S
     if not amounts or not graph.outputs:
         return {}
     # A dynamic range depends on the whole batch, so both methods must take the same ones.
-    program, samples = samples.lower(graph), samples.singly() if plan.dynamic else samples
+    program, samples = samples.lower(graph), samples.in_pieces(1) if plan.dynamic else samples
     errors = (_sweep if exact else _backward)(program, tuple(amounts.values()), samples)
     return dict(zip(amounts, errors.tolist()))
 
 
 def _backward(program: backends.Program, amounts: tuple[str, ...], samples: Samples) -> np.ndarray:
-    run = _compiled_gradient(program.key, amounts, samples.device, samples.mesh)
+    in_turn = (samples.piece or 1) > 1 and samples.mesh is None
+    samples = samples.in_pieces(SAMPLES_IN_TURN if in_turn else 1)
+    run = _compiled_gradient(program.key, amounts, in_turn, samples.device, samples.mesh)
     weights = dict.fromkeys(program.key.outputs, np.float32(1))
 
     def one(batch: Batch) -> Any:
-        return run(program.params, samples.place(program, batch), weights, np.uint32(batch.start))
+        return run(program.params, samples.place(program, batch), weights, np.uint32(batch.start), batch.size)
 
     # Several outputs count alike whatever their scale, which takes a first pass to learn.
     for _ in range(1 + (len(weights) > 1)):
         squares, powers = np.zeros(len(amounts)), dict.fromkeys(weights, 0.0)
-        for gradients, power in samples.singly().map(one, "Weighing errors"):
-            squares += np.square(np.nan_to_num(np.asarray(gradients, np.float64)))
+        for square, power in samples.map(one, "Weighing errors"):
+            squares += np.asarray(square)
             powers = {name: total + float(power[name]) for name, total in powers.items()}
         signal = sum(float(weights[name]) ** 2 * power for name, power in powers.items())
         weights = {name: np.float32(power**-0.5 if power else 0) for name, power in powers.items()}
@@ -105,7 +109,9 @@ def _sweep(program: backends.Program, amounts: tuple[str, ...], samples: Samples
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled_gradient(code: Any, amounts: tuple[str, ...], device: Any, mesh: Any) -> Callable[..., Any]:
+def _compiled_gradient(
+    code: Any, amounts: tuple[str, ...], in_turn: bool, device: Any, mesh: Any
+) -> Callable[..., Any]:
     def gradient(params: Mapping[str, Array], inputs: Any, weights: Mapping[str, Array], sample: Array) -> Any:
         outputs, pull_back = jax.vjp(lambda a: code.apply({**params, **a}, inputs), {a: params[a] for a in amounts})
         signs, first = {}, 0
@@ -116,9 +122,17 @@ def _compiled_gradient(code: Any, amounts: tuple[str, ...], device: Any, mesh: A
             )
         gradients = pull_back(signs)[0]
         powers = {name: jnp.square(y.astype(np.float32)).sum() for name, y in outputs.items()}
-        return jnp.stack([gradients[name] for name in amounts]), powers
+        return jnp.square(jnp.nan_to_num(jnp.stack([gradients[name] for name in amounts]))), powers
 
-    return backends.jit(gradient, device, mesh=mesh)
+    def total(params: Any, inputs: Any, weights: Mapping[str, Array], first: Array, count: Array) -> Any:
+        def add(index: Array, sums: Any) -> Any:
+            sample = jax.tree.map(lambda x: x[index][None], inputs)
+            return jax.tree.map(jnp.add, sums, gradient(params, sample, weights, first + index.astype(np.uint32)))
+
+        zeros = np.zeros(len(amounts), np.float32), dict.fromkeys(weights, np.float32(0))
+        return jax.lax.fori_loop(0, count, add, zeros) if in_turn else gradient(params, inputs, weights, first)
+
+    return backends.jit(total, device, mesh=mesh)
 
 
 def _signs(first: int, count: int, sample: Array) -> Array:

@@ -49,7 +49,10 @@ class Samples:
             largest = max([1, *(graph.descriptors[name].size for name in activations(graph))]) / inputs[0].shape[0]
             wanted = min(CACHED_VALUES / largest, LARGEST_BATCH) * (1 if mesh is None else mesh.size)
             piece = _power_of_two(min(wanted, max(source.samples / HELD_OUT_SHARE, 1)))
-        return cls(source.resized(piece) if piece else source, piece, 0, source.samples, device, mesh)
+            source = source.resized(piece)
+            # Ready batches keep their size, and filling up small ones would multiply the work.
+            piece = min(piece, _power_of_two(2 * round(source.samples / len(source)) - 1))
+        return cls(source, piece, 0, source.samples, device, mesh)
 
     def __len__(self) -> int:
         return self.end - self.first
@@ -71,9 +74,9 @@ class Samples:
         """The first samples, or the batches that hold them."""
         return replace(self, end=min(self.end, self.first + count))
 
-    def singly(self) -> "Samples":
-        """The same samples one at a time, if the graph allows it."""
-        return replace(self, piece=self.piece and 1)
+    def in_pieces(self, size: int) -> "Samples":
+        """The same samples this many at a time, if the graph allows it."""
+        return replace(self, source=self.source.resized(size), piece=size) if self.piece else self
 
     def read(self, description: str) -> Iterator[Batch]:
         """One pass, with a progress bar."""

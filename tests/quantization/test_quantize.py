@@ -6,6 +6,7 @@ import jgraph as jg
 from jgraph import ops
 from jgraph.formats.onnx import to_model
 from jgraph.quantization import PRESETS
+from jgraph.quantization.samples import Samples
 from tests.quantization.models import (
     add_input,
     chain,
@@ -230,3 +231,9 @@ def test_mistakes_are_named(graph, options, message):
 def test_quantizing_twice_is_refused(quantized):
     with pytest.raises(jg.Error, match="quantized already"):
         jg.quantize(quantized, X)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_small_ready_batches_are_not_filled_up(graph, size):
+    batches = Samples.of(graph, np.split(images(64), 64 // size)).read("")
+    assert {len(x) for batch in batches for x in batch.inputs.values()} == {size}
