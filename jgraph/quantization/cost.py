@@ -4,6 +4,8 @@ from jgraph.ir import Graph, Node
 
 # Reading and writing a value takes about as long as this many multiply-adds.
 MEMORY_COST = 20
+# And so does taking it from the integer kernels to the float ones, which keep channels in another order.
+CONVERSION_COST = 200
 
 
 def work(graph: Graph, node: Node) -> float:

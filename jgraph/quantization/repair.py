@@ -7,7 +7,7 @@ import numpy as np
 from jgraph.ir import Node
 from jgraph.numerics.arrays import is_float
 from jgraph.numerics.noise import decibels, energies
-from jgraph.quantization.cost import total_work, work
+from jgraph.quantization.cost import CONVERSION_COST, total_work, work
 from jgraph.quantization.emission import to_graph
 from jgraph.quantization.error_estimates import WEIGHED_SAMPLES, Source, estimate_errors
 from jgraph.quantization.flow import is_mover
@@ -22,11 +22,11 @@ GOOD, POOR = 20.0, 8.0
 # What stands for no error at all, since JSON has no infinity.
 EXACT = 150.0
 # The share of the graph's work that repairs may move to float kernels.
-AFFORDABLE, AFFORDABLE_IF_POOR = 0.06, 0.3
+AFFORDABLE, AFFORDABLE_IF_URGENT = 0.06, 0.3
 # The share of all weights that repairs may store in 16 bits.
 WIDENED_SHARE = 0.1
-# A quantizer with a smaller share of the error is left alone.
-DOMINANT = 0.03
+# A quantizer with under DOMINANT of the error is left alone. One with over URGENT may cost as much as a poor result.
+DOMINANT, URGENT = 0.03, 0.3
 
 
 def check(plan: Plan, survey: Survey, held_out: Samples) -> Plan:
@@ -65,17 +65,15 @@ def _overall(plan: Plan) -> float:
 
 def _repair(plan: Plan, errors: dict[Source, float]) -> tuple[Plan, list[Source]]:
     graph, total = plan.graph, sum(errors.values())
-    budget = total_work(graph) * (AFFORDABLE if _overall(plan) >= POOR else AFFORDABLE_IF_POOR)
+    whole, spent = total_work(graph), 0.0
     sizes = {slot.node: weight.codes.size for slot, weight in plan.weights.items()}
     room = WIDENED_SHARE * sum(sizes.values())
     excluded, chosen = dict(plan.excluded), []
 
     def price(source: Source) -> float:
-        return sum(
-            work(graph, node)
-            for node in _layers(plan, source)
-            if node.name not in excluded and node.name in plan.readers
-        )
+        moved = [node for node in _layers(plan, source) if node.name not in excluded and node.name in plan.readers]
+        converted = max((graph.descriptors[node.inputs[0]].size for node in moved), default=0)
+        return sum(work(graph, node) for node in moved) + CONVERSION_COST * converted
 
     dominant = [source for source, error in errors.items() if error > DOMINANT * total]
     for source in sorted(dominant, key=lambda source: errors[source] / (price(source) + 1), reverse=True):
@@ -83,9 +81,14 @@ def _repair(plan: Plan, errors: dict[Source, float]) -> tuple[Plan, list[Source]
         # What the user asked for by a rule or a range stands.
         settings = ("activations", "weights") if source.kind == "weights" else ("activations",)
         is_users = source.name in plan.given or any(plan.has_rule(x.name, key) for x in layers for key in settings)
-        if is_users or price(source) > budget or size > room:
+        is_urgent = _overall(plan) < POOR or errors[source] > URGENT * total
+        if (
+            is_users
+            or spent + price(source) > whole * (AFFORDABLE_IF_URGENT if is_urgent else AFFORDABLE)
+            or size > room
+        ):
             continue
-        budget, room = budget - price(source), room - size
+        spent, room = spent + price(source), room - size
         reason = f"quantizing {_list(plan, [source])} caused {errors[source] / total:.0%} of the error"
         excluded = {node.name: reason for node in layers} | excluded
         chosen.append(source)
