@@ -45,6 +45,21 @@ def outputs(model: Path, data: list[Inputs]) -> list[np.ndarray]:
     return [np.stack(values).astype(np.float32) for values in zip(*(runner.run(None, batch) for batch in data))]
 
 
+def details(file: Path, data: list[Inputs]) -> str:
+    """The share of the weights' bytes that are integers, and the worst output's SQNR against fake-quant."""
+    import jgraph as jg
+    from jgraph.ir.graph import stored_bytes
+
+    graph = jg.load(file)
+    integer = sum(stored_bytes(weight.codes) for weight in graph.weights.values())
+    weights = {node.inputs[index] for node in graph.nodes for index, _ in graph.weight_inputs(node)}
+    floats = sum(graph.constants[name].nbytes for name in weights & graph.constants.keys())
+    results = map(jg.compile(graph), data)
+    rows = [[y[name] for name in graph.outputs] if isinstance(y, dict) else [y] for y in results]
+    simulated = [np.stack(values).astype(np.float32) for values in zip(*rows)]
+    return f" | {integer / (integer + floats):.0%} | {min(map(sqnr, simulated, outputs(file, data))):.1f}"
+
+
 def main() -> None:
     root = folder("JGRAPH_DATA") / "onnx"
     parser = argparse.ArgumentParser(description=__doc__)
@@ -53,9 +68,8 @@ def main() -> None:
     )
     parser.add_argument("--quantizers", nargs="+", default=QUANTIZERS)
     arguments = parser.parse_args()
-    print(
-        "The worst output's SQNR in dB, and the file's relative size.\n| File |", " | ".join(arguments.quantizers), "|"
-    )
+    print("The worst output's SQNR in dB and the relative size; for jgraph, integer weights and dB against fake-quant.")
+    print("| File |", " | ".join(arguments.quantizers), "|")
     for name in arguments.names:
         model, scored, cells = root / f"{name}.onnx", batches(name, "validation"), []
         exact = outputs(model, scored)
@@ -66,6 +80,7 @@ def main() -> None:
                     run_quantizer(quantizer, model, functools.partial(batches, name, "calibration"), file)
                     worst = min(map(sqnr, exact, outputs(file, scored)))
                     cells.append(f"{worst:.1f} ({file.stat().st_size / model.stat().st_size:.2f}×)")
+                    cells[-1] += details(file, scored) if quantizer.startswith("jgraph") else ""
                 except Exception:
                     if quantizer.startswith("jgraph"):
                         raise

@@ -25,6 +25,8 @@ from jgraph.quantization.samples import Samples
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 # From this many multiply-adds on, the fastest kernels make up for the time that they take to compile.
 WORTH_FREEZING = 1e11
+# Padding would swamp the real tokens. A little of it keeps rounding from piling errors on channels that only it uses.
+KEPT_PADDING = 1 / 32
 
 
 class Probe(NamedTuple):
@@ -50,7 +52,7 @@ class Reading:
         extremes: For each watched tensor, [item, channel, 2].
         positions: How many positions each of those extremes covers.
         rows: For each probe that takes any, [item, row, tap, channel].
-        heeded: For each of those probes whose rows are tokens, which [item, row] are not padding.
+        heeded: For each of those probes whose rows are tokens, which [item, row] count: all but most padding.
     """
 
     batch: Batch
@@ -144,7 +146,8 @@ class Prober:
         if probe.conv or probe.axis != len(shape) - 1 or shape[:-1] not in (tokens.shape, (tokens.size,)):
             return None
         heeded = batch.trim(np.take_along_axis(tokens.reshape(len(pick), -1), pick[..., 0], 1))
-        return heeded if heeded.any() and not heeded.all() else None
+        numbers = batch.start * pick.shape[1] + np.arange(heeded.size).reshape(heeded.shape)
+        return heeded | (numbers * GOLDEN_RATIO % 1 < KEPT_PADDING) if heeded.any() and not heeded.all() else None
 
     def _shape(self, probe: Probe, batch: Batch) -> tuple[int, ...]:
         static = self.program.key.static_inputs

@@ -4,7 +4,10 @@ import pytest
 import jgraph as jg
 from jgraph import ops
 from jgraph.quantization import moments
-from tests.quantization.models import chain, largest_pair, normal, run, start
+from jgraph.quantization.preparation import prepare
+from jgraph.quantization.quantizer import plan_activations
+from jgraph.quantization.samples import Samples
+from tests.quantization.models import add_input, chain, largest_pair, normal, run, start
 from tests.support import sqnr
 
 
@@ -85,3 +88,15 @@ def test_the_layers_that_hurt_most_for_their_size_are_spared(data, rules, spared
     graph = builder.build([builder.add(ops.Concat(axis=1), *parts)])
     found = jg.quantize(graph, data, jg.Recipe("w8", rules, weights="int4", spare=0.1)).weights
     assert [name for name, weight in found.items() if weight.codes.dtype == np.int8] == [spared]
+
+
+def test_padding_counts_little_in_a_covariance():
+    builder, real = start(None, 32, 8), np.arange(32) < 4
+    tokens = builder.add(ops.MatMul(), "x", normal(8, 32), name="layer")
+    scores = builder.add(ops.Unsqueeze(), tokens, np.array([1]))
+    masked = builder.add(ops.Add(), scores, add_input(builder, "mask", None, 1, 1, 32))
+    graph = builder.build([builder.add(ops.Softmax(axis=-1), masked)])
+    data = {"x": normal(32, 32, 8) / 8, "mask": np.tile(np.where(real, 0, -1e9), (32, 1, 1, 1))}
+    samples = Samples.of(graph, data)
+    plan, survey = plan_activations(prepare(graph, jg.Recipe("w8"), None), samples)
+    assert 32 * 4 < survey.moments(plan, samples)["layer"][1].count < 32 * 6
