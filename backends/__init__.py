@@ -5,7 +5,7 @@ from jgraph.backends.executable import Executable, compile
 from jgraph.backends.integer import has_integer_kernels
 from jgraph.backends.program import Program, lower
 from jgraph.backends.samples import keeps_samples_apart
-from jgraph.backends.streams import in_streams
+from jgraph.backends.streams import streamed
 from jgraph.backends.training import for_training
 
 __all__ = [
@@ -14,10 +14,10 @@ __all__ = [
     "compile",
     "for_training",
     "has_integer_kernels",
-    "in_streams",
     "jit",
     "keeps_samples_apart",
     "lower",
     "place",
     "replicate",
+    "streamed",
 ]

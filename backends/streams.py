@@ -2,8 +2,9 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import jax
@@ -19,6 +20,11 @@ def core_count() -> int:
 
 def in_streams(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """The finished results of a jitted function for each item. The items must not be traced."""
+    return list(streamed(function, items)) if len(items) > 1 else [function(item) for item in items]
+
+
+def streamed(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """The same results one by one. The cores work a few items ahead, also while the caller is busy with a result."""
     # These settings belong to the calling thread, and decide the results' types and place.
     wide, device = jax.enable_x64.value, jax.default_device.value
 
@@ -26,7 +32,13 @@ def in_streams(function: Callable[[Item], Result], items: Sequence[Item]) -> lis
         with jax.enable_x64(wide), jax.default_device(device):
             return jax.block_until_ready(function(item))
 
-    return list(_threads().map(run, items)) if len(items) > 1 else [function(item) for item in items]
+    ahead: deque[Future[Result]] = deque()
+    for item in items:
+        ahead.append(_threads().submit(run, item))
+        if len(ahead) > 2 * core_count():
+            yield ahead.popleft().result()
+    while ahead:
+        yield ahead.popleft().result()
 
 
 @functools.cache

@@ -48,7 +48,7 @@ def _image_axes(graph: Graph) -> tuple[int, ...]:
         return ()
     shape = graph.descriptors[graph.inputs[0]].shape
     is_image = len(shape) == 4 and graph.descriptors[first.inputs[0]].shape == shape
-    return tuple(first.op.spatial_axes(4)) if is_image else ()
+    return tuple(first.op.spatial_axes(4)) if is_image and isinstance(first.op, ops.Conv) else ()
 
 
 def _blend(x: np.ndarray, other: np.ndarray, angle: float) -> np.ndarray:

@@ -70,7 +70,7 @@ def finetune(
     values = best = backends.replicate(trainer.model.start(), device, mesh)
     state = optimizer.init(values)
     first = least = trainer.mean_loss(values, held_out or fitted)
-    batches = _shuffled(fitted, reference and Augmenter(reference), np.random.default_rng(seed))
+    batches = _shuffled(fitted, Augmenter(reference) if reference else None, np.random.default_rng(seed))
     for step, batch in enumerate(track(itertools.islice(batches, steps), "Training", steps), 1):
         values, state = trainer.step(values, state, batch)
         if step * CHECKS % steps < CHECKS and (found := trainer.mean_loss(values, held_out or fitted)) < least:

@@ -26,9 +26,13 @@ class Histogram:
         """Counts each value `weight` times."""
         if values.size:
             values = np.ascontiguousarray(values, np.float32).ravel()
-            self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
+            self.cover(values)
             counts = np.bincount(values.view(np.uint32) >> DROPPED_BITS)
             self._counts[: len(counts)] += counts * np.float32(weight)
+
+    def cover(self, values: np.ndarray) -> None:
+        """Widens the extremes to these values, without counting them."""
+        self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
 
     def add_peaks(self, minima: np.ndarray, maxima: np.ndarray) -> None:
         """Notes the extremes of each sample, for `extended` and `usual_range`."""

@@ -11,14 +11,13 @@ from jax.sharding import Mesh
 
 from jgraph import backends
 from jgraph.backends.devices import find_device
-from jgraph.backends.streams import core_count
 from jgraph.data import Batch, Batches, batches
 from jgraph.ir import Graph
 from jgraph.progress import track
 from jgraph.quantization.flow import activations
 
 # How many values the largest activation of a batch should hold, so that a batch stays in the processor's cache.
-CACHED_VALUES = 2**23
+CACHED_VALUES = 2**22
 LARGEST_BATCH = 256
 HELD_OUT_SHARE = 8
 
@@ -100,8 +99,7 @@ class Samples:
         side_by_side = self.mesh is None and find_device(self.device).platform == "cpu"
         # The first call runs alone, so that it alone compiles.
         yield from map(function, islice(pieces, 1))
-        while group := list(islice(pieces, 2 * core_count() if side_by_side else 1)):
-            yield from backends.in_streams(function, group)
+        yield from backends.streamed(function, pieces) if side_by_side else map(function, pieces)
 
     def lower(self, graph: Graph, keep: tuple[str, ...] = ()) -> backends.Program:
         return backends.lower(graph, keep=keep, device=self.device, mesh=self.mesh)

@@ -61,7 +61,7 @@ def add_reading(
         return
     extremes = adjust(reading.extremes[probe.tensor].transpose(0, 2, 1))
     if not probe.rows:
-        histogram.add(np.array([extremes.min(), extremes.max()]))
+        histogram.cover(extremes)
         return
     histogram.add_peaks(extremes[:, 0].min(1), extremes[:, 1].max(1))
     rows, positions = adjust(reading.rows[probe][:, :, 0]), reading.positions[probe.tensor]

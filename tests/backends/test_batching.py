@@ -7,6 +7,7 @@ import pytest
 import jgraph as jg
 from jgraph import backends, ops
 from jgraph.backends import batching, executable
+from jgraph.backends.streams import in_streams
 from jgraph.ir import Descriptor, evaluate
 from tests.backends.networks import normal, small_cnn, start
 from tests.support import sqnr
@@ -151,7 +152,7 @@ def test_inputs_without_samples_go_whole_to_every_chunk(tiny_chunks):
 
 def test_streams_keep_the_callers_precision_and_pass_errors_on():
     with jax.enable_x64(True):
-        results = backends.in_streams(jax.jit(lambda x: x + 1), [np.int64(2**40), np.int64(1)])
+        results = in_streams(jax.jit(lambda x: x + 1), [np.int64(2**40), np.int64(1)])
     assert [int(result) for result in results] == [2**40 + 1, 2]
     with pytest.raises(ZeroDivisionError):
-        backends.in_streams(lambda x: 1 // x, [1, 0])
+        in_streams(lambda x: 1 // x, [1, 0])

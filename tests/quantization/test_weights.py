@@ -93,10 +93,12 @@ def test_the_layers_that_hurt_most_for_their_size_are_spared(data, rules, spared
 def test_padding_counts_little_in_a_covariance():
     builder, real = start(None, 32, 8), np.arange(32) < 4
     tokens = builder.add(ops.MatMul(), "x", normal(8, 32), name="layer")
-    scores = builder.add(ops.Unsqueeze(), tokens, np.array([1]))
+    scores = builder.add(ops.Unsqueeze(axes=(1,)), tokens)
     masked = builder.add(ops.Add(), scores, add_input(builder, "mask", None, 1, 1, 32))
     graph = builder.build([builder.add(ops.Softmax(axis=-1), masked)])
     data = {"x": normal(32, 32, 8) / 8, "mask": np.tile(np.where(real, 0, -1e9), (32, 1, 1, 1))}
     samples = Samples.of(graph, data)
     plan, survey = plan_activations(prepare(graph, jg.Recipe("w8"), None), samples)
-    assert 32 * 4 < survey.moments(plan, samples)["layer"][1].count < 32 * 6
+    _, found = survey.moments(plan, samples)["layer"]
+    found.result(centred=False)
+    assert 32 * 4 < found.count < 32 * 6
