@@ -62,7 +62,8 @@ def unlike_joins(plan: Plan, ranges: Mapping[str, Range]) -> dict[str, str]:
 class _Placer:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.graph = plan, plan.graph
-        self.live = set(activations(self.graph))
+        # Any other float type is only that of an input or output, which has a float32 form.
+        self.live = {name for name in activations(self.graph) if self.graph.descriptors[name].dtype == "float32"}
         self.masked = masked_tensors(self.graph)
         self.readers: dict[str, tuple[int, ...]] = {}
         self.dynamic: set[str] = set()
@@ -168,6 +169,8 @@ class _Placer:
             return "dynamic quantization covers only layers with weights"
         if isinstance(node.op, ops.MatMul) and not self.plan.everywhere:
             return "it has no constant weight matrix on its right"
+        if isinstance(node.op, ops.Cast):
+            return "it only changes the type"
         if not operands or not all(name in self.live or name in self.graph.constants for name in operands):
             return "it computes on indices or shapes"
         if self.plan.everywhere and not isinstance(node.op.ranges, NotQuantized) and len(node.outputs) == 1:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import permutations
 from typing import Any
 
 import numpy as np
 
+from jgraph import ops
 from jgraph.errors import GraphError, RecipeError, suggest
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped
@@ -79,6 +81,11 @@ def _forward_given(source: Graph, graph: Graph, ranges: Mapping[str, Any] | None
     own, sources = given.own(), dict(given.sources)
     for name in own:
         source.descriptor(name)
+    # An input or output of another precision is quantized in the float32 form that preparation gave it.
+    for node in graph.nodes:
+        for end, single in permutations((node.inputs[0], node.output)) if isinstance(node.op, ops.Cast) else ():
+            if end in own and end in (*graph.inputs, *graph.outputs) and single not in source.descriptors:
+                own[single], sources[single] = own.pop(end), sources.pop(end)
     for node in graph.nodes:
         rule, before = node.op.ranges, node.input(0)
         # A ReLU or Clip is absorbed, so a range that the user gave its input would otherwise go unused.

@@ -237,3 +237,14 @@ def test_quantizing_twice_is_refused(quantized):
 def test_small_ready_batches_are_not_filled_up(graph, size):
     batches = Samples.of(graph, np.split(images(64), 64 // size)).read("")
     assert {len(x) for batch in batches for x in batch.inputs.values()} == {size}
+
+
+def test_ranges_reach_the_ends_of_a_half_precision_model():
+    builder, x = start(None, 8, dtype="float16"), normal(16, 8).astype(np.float16)
+    y = builder.add(ops.Gemm(), "x", normal(8, 4).astype(np.float16))
+    graph = builder.build([builder.add(ops.Sigmoid(), y, output="y")])
+    for ranges in (jg.calibrate(graph, x), jg.static_ranges(graph)):
+        quantized = jg.quantize(graph, ranges=ranges.override({"x": (-5.1, 5.1)}))
+        assert parameters(quantized, "x/float32")[0] == pytest.approx(0.04)
+        assert not quantized.report.warnings
+        np.testing.assert_allclose(run_ort(quantized, x), run(graph, x), atol=0.06)
