@@ -12,6 +12,7 @@ from jgraph.analysis.evaluation import check_comparable
 from jgraph.data import Batch, Batches, batches
 from jgraph.errors import GraphError
 from jgraph.ir import Graph
+from jgraph.ir.range_rules import Clamped
 from jgraph.numerics import Format, dequantize
 from jgraph.numerics.arrays import is_float
 from jgraph.numerics.noise import decibels, energies
@@ -138,6 +139,7 @@ def compare(
     check_comparable(graph, reference)
     if tensors is None:
         tensors = [name for name in _activations(reference) if _is_comparable(_views(name, reference, graph))]
+        tensors = [name for name in tensors if not _precedes_absorbed_clamp(name, reference, graph)]
     views = {name: _views(name, reference, graph) for name in ([tensors] if isinstance(tensors, str) else tensors)}
     if not views:
         raise GraphError("there is no float tensor to compare.")
@@ -206,7 +208,14 @@ def _views(name: str, reference: Graph, graph: Graph) -> tuple[_View, _View]:
                 return _View(reference, name), _View(graph, item.tensor, factors)
             if name not in reference.descriptors:
                 return _View(reference, item.origin, 1 / factors), _View(graph, name)
-    return _View(reference, name), _View(graph, _as_read(graph, name))
+    read = name if _precedes_absorbed_clamp(name, reference, graph) else _as_read(graph, name)
+    return _View(reference, name), _View(graph, read)
+
+
+def _precedes_absorbed_clamp(name: str, reference: Graph, graph: Graph) -> bool:
+    """Whether a Quantize stands in for the ReLU or Clip after a tensor. What that cuts off is no error."""
+    clamp = reference.sole_consumer(name)
+    return bool(clamp and isinstance(clamp.op.ranges, Clamped) and _as_read(graph, name) == clamp.output)
 
 
 def _as_read(graph: Graph, tensor: str) -> str:

@@ -14,7 +14,7 @@ from jgraph.errors import DataError, FileError, suggest
 
 _LABEL_HEADER = re.compile(r"(label|class|target|category|y)(e?s)?([ _-]?(id|index|idx))?", re.IGNORECASE)
 # "1.000" is left out, since it may mean a thousand.
-_NUMBER = re.compile(r"\+?(\d{1,9}([.,]0{1,2})?|\d\.\d+[eE]\+0?\d)")
+_NUMBER = re.compile(r"\+?(\d{1,9}([.,]0{1,2})?|\d(\.\d+)?[eE]\+0?\d)")
 _NUMBER_LIKE = re.compile(r"[-+(']?[\d.,\s']+([eE][-+]?\d+)?[)%]?|n/?a|#n/a|nan|null|-", re.IGNORECASE)
 
 

@@ -124,6 +124,14 @@ def test_compare_gives_each_tensor_beside_float():
         comparison["hiden"]
 
 
+def test_what_an_absorbed_relu_cuts_off_is_no_error():
+    graph = (jg.Stream((None, 6)) << Dense(8, name="fc") << Relu(name="relu") << Dense(3)).build()
+    comparison = compare(jg.quantize(graph, X, "w8a8-fast"), X, reference=graph)
+    assert "fc" not in comparison.errors
+    assert min(error.sqnr for error in comparison.errors.values()) > 25
+    assert sqnr(comparison["fc"].reference, comparison["fc"].quantized) > 25
+
+
 def test_an_equalized_tensor_compares_under_either_name():
     uneven = W * np.float32(4.0 ** np.arange(-4, 4))
     stream = jg.Stream((None, 6)) << Dense(8, weight=uneven, bias=False) << Relu(name="relu") << Dense(3)
