@@ -110,7 +110,8 @@ def _lane_sums(x: Array, lanes: int, add: Callable[[Array, Array], Array]) -> Ar
     """Each lane's total over a row that is cut into vectors."""
     x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % lanes)])
     vectors = jnp.moveaxis(x.reshape(*x.shape[:-1], -1, lanes), -2, 0)
-    return jax.lax.scan(lambda total, part: (add(total, part), None), jnp.zeros_like(vectors[0]), vectors, unroll=8)[0]
+    # Unrolled further, jax 0.12 no longer fuses the products into the sums.
+    return jax.lax.scan(lambda total, part: (add(total, part), None), jnp.zeros_like(vectors[0]), vectors, unroll=4)[0]
 
 
 def _polynomial(coefficients: Sequence[float], x: Array) -> Array:

@@ -151,6 +151,7 @@ CASES = [
         for mode, padding in (("linear", "zeros"), ("nearest", "border"), ("cubic", "reflection"))
     ),
     case(ops.DFT(1), real(2, 8, 2)),
+    case(ops.DFT(1, inverse=True), real(2, 10, 2)),
     case(ops.STFT(), real(2, 16, 1), np.int64(4), positive(8)),
     case(ops.Conv(group=2, strides=(2, 1), pads=(1, 0, 1, 2)), IMAGE, real(6, 2, 3, 3), real(6)),
     case(ops.Conv(dilations=(2,), auto_pad="SAME_LOWER"), real(2, 3, 9), real(4, 3, 2)),
