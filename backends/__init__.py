@@ -1,12 +1,12 @@
 """How a graph runs: compilation and its cache, kernels for each device, and batches split across devices."""
 
 from jgraph.backends.devices import jit, place, replicate
-from jgraph.backends.executable import Executable, compile
 from jgraph.backends.integer import has_integer_kernels
-from jgraph.backends.program import Program, lower
-from jgraph.backends.samples import keeps_samples_apart
-from jgraph.backends.streams import streamed
-from jgraph.backends.training import for_training
+from jgraph.backends.xla.executable import Executable, compile
+from jgraph.backends.xla.program import Program, lower
+from jgraph.backends.xla.samples import keeps_samples_apart
+from jgraph.backends.xla.streams import streamed
+from jgraph.backends.xla.training import for_training
 
 __all__ = [
     "Executable",

@@ -28,7 +28,7 @@ _PUBLIC = {
     "check_export": "jgraph.analysis",
     "compare": "jgraph.analysis",
     "evaluate": "jgraph.analysis",
-    "finetune": "jgraph.analysis",
+    "finetune": "jgraph.training",
     "sensitivity": "jgraph.analysis",
     "tune": "jgraph.analysis",
 }

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import ops
-from jgraph.backends.convolution import shifted_slices
 from jgraph.backends.integer import floats
 from jgraph.backends.integer.rounding import divide, rounded
-from jgraph.backends.kernels import MOST_TAPS, MOST_THIN_TERMS, recast
+from jgraph.backends.xla.convolution import shifted_slices
+from jgraph.backends.xla.kernels import MOST_TAPS, MOST_THIN_TERMS, recast
 from jgraph.ir import Graph, Node, Op
 from jgraph.ir.range_rules import Measured
 from jgraph.numerics.arrays import Array, namespace

@@ -7,7 +7,7 @@ import numpy as np
 from jgraph import ops
 from jgraph.backends.integer.products import ConvSums, MatMulSums, ZeroPointOffset, centred
 from jgraph.backends.integer.rounding import Rescale
-from jgraph.backends.kernels import recast
+from jgraph.backends.xla.kernels import recast
 from jgraph.ir import Descriptor, Node, Op
 from jgraph.ir.inference import Spec, infer_node
 from jgraph.numerics.parameters import spread

@@ -13,7 +13,7 @@ from jgraph.backends.integer.optimizer import as_optimized, is_folded, quantizes
 from jgraph.backends.integer.reductions import CodeAveragePool, CodeGlobalAveragePool, CodeSoftmax
 from jgraph.backends.integer.rounding import ExactDequantize, ExactDynamicQuantize, ExactQuantize
 from jgraph.backends.integer.tables import Grid, Lookup, PairLookup, all_codes
-from jgraph.backends.kernels import recast
+from jgraph.backends.xla.kernels import recast
 from jgraph.ir import Graph, Node, Op
 from jgraph.ir.range_rules import Clamped
 from jgraph.ops.base import Elementwise

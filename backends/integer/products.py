@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import ops
-from jgraph.backends.convolution import product
-from jgraph.backends.kernels import direct_kernel, recast
+from jgraph.backends.xla.convolution import product
+from jgraph.backends.xla.kernels import direct_kernel, recast
 from jgraph.ir import Op
 from jgraph.ir.range_rules import NotQuantized
 from jgraph.numerics.arrays import Array, namespace

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import numerics, ops
-from jgraph.backends.fusion import Store
+from jgraph.backends.xla.fusion import Store
 from jgraph.ir.range_rules import NotQuantized
 from jgraph.numerics import Format
 from jgraph.numerics.arrays import Array, namespace

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import numerics, ops
-from jgraph.backends.fusion import Store
 from jgraph.backends.integer.float_ops import Stepwise, is_followed
 from jgraph.backends.integer.floats import fused
+from jgraph.backends.xla.fusion import Store
 from jgraph.ir import Op
 from jgraph.ir.evaluator import fold
 from jgraph.ir.range_rules import NotQuantized

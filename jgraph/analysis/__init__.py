@@ -1,11 +1,10 @@
-"""Evaluation, sensitivity reports, tuning, fine-tuning and the export check."""
+"""Evaluation, sensitivity reports, tuning and the export check."""
 
 from jgraph.analysis.comparison import Comparison, TensorPair, compare
 from jgraph.analysis.evaluation import Evaluation, evaluate
 from jgraph.analysis.export_check import ExportCheck, check_export
 from jgraph.analysis.scores import Score
 from jgraph.analysis.sensitivities import Sensitivity, sensitivity
-from jgraph.analysis.training import finetune
 from jgraph.analysis.tuning import TunedRecipe, tune
 
 __all__ = [
@@ -19,7 +18,6 @@ __all__ = [
     "check_export",
     "compare",
     "evaluate",
-    "finetune",
     "sensitivity",
     "tune",
 ]

@@ -15,7 +15,7 @@ from jgraph import ops
 from jgraph.errors import FileError, require
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped, SameAsInput
-from jgraph.quantization.flow import activations
+from jgraph.quantization.placement.flow import activations
 from jgraph.targets import ONNXRUNTIME
 from jgraph.targets.fusion import code_bounds, dequantizer, fuse, quantizer
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from jgraph.ir import Graph
-from jgraph.quantization.error_estimates import Source, estimate_errors
+from jgraph.quantization.calibration.samples import Samples
+from jgraph.quantization.precision.error_estimates import Source, estimate_errors
 from jgraph.quantization.preparation import prepare
 from jgraph.quantization.quantizer import RecipeLike, plan_with_data
 from jgraph.quantization.recipe import Recipe
-from jgraph.quantization.samples import Samples
 from jgraph.tables import Decibels, Percent, Table, Tabular
 
 

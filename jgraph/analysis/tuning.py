@@ -14,16 +14,16 @@ from jgraph.ir import Graph
 from jgraph.ir.graph import stored_bytes
 from jgraph.numerics.arrays import is_float
 from jgraph.numerics.noise import energies
-from jgraph.quantization.emission import to_graph
-from jgraph.quantization.error_estimates import WEIGHED_SAMPLES, Source, estimate_errors
+from jgraph.quantization.calibration.probing import Reading
+from jgraph.quantization.calibration.samples import Samples
+from jgraph.quantization.emission.emitter import to_graph
 from jgraph.quantization.plan import Plan
+from jgraph.quantization.precision.error_estimates import WEIGHED_SAMPLES, Source, estimate_errors
+from jgraph.quantization.precision.repair import check
 from jgraph.quantization.preparation import prepare
-from jgraph.quantization.probing import Reading
 from jgraph.quantization.quantizer import RecipeLike, plan_activations
 from jgraph.quantization.recipe import FLOAT, Recipe, Rule
-from jgraph.quantization.repair import check
-from jgraph.quantization.samples import Samples
-from jgraph.quantization.weights import quantize_weights
+from jgraph.quantization.weights.quantizing import quantize_weights
 from jgraph.tables import Bytes, Table
 
 CURVE_POINTS = 5

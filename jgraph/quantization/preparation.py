@@ -16,7 +16,7 @@ from jgraph.passes.fold_affine import fold_affine
 from jgraph.passes.fold_constants import fold_constants
 from jgraph.passes.recover import recover_layers
 from jgraph.passes.single_precision import to_single_precision
-from jgraph.quantization.flow import activations, forwarding
+from jgraph.quantization.placement.flow import activations, forwarding
 from jgraph.quantization.plan import Plan, Slot
 from jgraph.quantization.ranges import Ranges
 from jgraph.quantization.recipe import Recipe, Settings

@@ -8,19 +8,19 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jgraph.ir import Graph
-from jgraph.quantization import equalization
-from jgraph.quantization.emission import to_graph
-from jgraph.quantization.error_estimates import WEIGHED_SAMPLES, estimate_errors
-from jgraph.quantization.measurement import Survey, with_ranges
-from jgraph.quantization.placement import place, unlike_joins
+from jgraph.quantization.calibration.measurement import Survey, with_ranges
+from jgraph.quantization.calibration.samples import Samples
+from jgraph.quantization.emission.emitter import to_graph
+from jgraph.quantization.equalization import equalizer as equalization
+from jgraph.quantization.placement.placer import place, unlike_joins
 from jgraph.quantization.plan import Plan
+from jgraph.quantization.precision.error_estimates import WEIGHED_SAMPLES, estimate_errors
+from jgraph.quantization.precision.repair import check
+from jgraph.quantization.precision.sparing import spare, spares_narrow_weights
 from jgraph.quantization.preparation import prepare
 from jgraph.quantization.recipe import Recipe
-from jgraph.quantization.refinement import refine
-from jgraph.quantization.repair import check
-from jgraph.quantization.samples import Samples
-from jgraph.quantization.sparing import spare, spares_narrow_weights
-from jgraph.quantization.weights import compensable_layers, quantize_weights
+from jgraph.quantization.weights.quantizing import compensable_layers, quantize_weights
+from jgraph.quantization.weights.refinement import refine
 
 RecipeLike = Recipe | str | PathLike[str]
 

@@ -6,8 +6,8 @@ import pytest
 
 import jgraph as jg
 from jgraph import backends, ops
-from jgraph.backends import batching, executable
-from jgraph.backends.streams import in_streams
+from jgraph.backends.xla import batching, executable
+from jgraph.backends.xla.streams import in_streams
 from jgraph.ir import Descriptor, evaluate
 from tests.backends.networks import normal, small_cnn, start
 from tests.support import sqnr

@@ -9,7 +9,7 @@ import pytest
 
 import jgraph as jg
 from jgraph import backends, ops
-from jgraph.backends import executable
+from jgraph.backends.xla import executable
 from jgraph.ir import Descriptor, GraphBuilder
 from tests.backends.networks import normal, one_node, small_cnn, start
 from tests.support import run_ort, sqnr

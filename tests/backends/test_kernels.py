@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from jgraph import backends, ops
-from jgraph.backends import freezing
-from jgraph.backends.kernels import direct_kernel
-from jgraph.backends.program import translate
+from jgraph.backends.xla import freezing
+from jgraph.backends.xla.kernels import direct_kernel
+from jgraph.backends.xla.program import translate
 from jgraph.ir import Descriptor, evaluate
 from tests.backends.networks import kernel_names, normal, one_node, quantized_weight, round_trip, small_cnn, start
 from tests.support import run_ort, sqnr

@@ -3,9 +3,9 @@ import pytest
 
 import jgraph as jg
 from jgraph import ops
+from jgraph.quantization.calibration.samples import Samples
 from jgraph.quantization.preparation import prepare
 from jgraph.quantization.quantizer import plan_activations
-from jgraph.quantization.samples import Samples
 from tests.quantization.models import chain, normal, run, start, uneven_network
 from tests.support import ort_op_types, run_ort, sqnr
 

@@ -6,7 +6,7 @@ import jgraph as jg
 from jgraph import ops
 from jgraph.formats.onnx import to_model
 from jgraph.quantization import PRESETS
-from jgraph.quantization.samples import Samples
+from jgraph.quantization.calibration.samples import Samples
 from tests.quantization.models import (
     add_input,
     chain,

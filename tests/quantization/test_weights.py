@@ -3,10 +3,10 @@ import pytest
 
 import jgraph as jg
 from jgraph import ops
-from jgraph.quantization import moments
+from jgraph.quantization.calibration import moments
+from jgraph.quantization.calibration.samples import Samples
 from jgraph.quantization.preparation import prepare
 from jgraph.quantization.quantizer import plan_activations
-from jgraph.quantization.samples import Samples
 from tests.quantization.models import add_input, chain, largest_pair, normal, run, start
 from tests.support import sqnr
 

@@ -1,0 +1,120 @@
+"""A lowered graph without its parameters: what gets traced, and the key under which its compilation is kept."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgraph import ops
+from jgraph.backends.xla.inputs import Pinned
+from jgraph.ir import Graph, Op, evaluate
+from jgraph.ir.evaluator import narrow, static_tensors
+from jgraph.numerics.arrays import Array
+from jgraph.passes.layout_rules import Order
+
+# Sees a tensor as it is stored, whose axis i is the declared axis `axes[i]`, and returns what its consumers get.
+Tap = Callable[[str, Array, Order], Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """Equal codes compute the same function of their parameters and inputs.
+
+    Attributes:
+        graph: The kernels, with only those constants that must be known while tracing.
+        outputs: The source graph's outputs.
+        kept: The declared name and the order of each tensor to tap, by its name in `graph`.
+        platform: The kind of device that the kernels suit.
+    """
+
+    graph: Graph = field(repr=False)
+    outputs: tuple[str, ...]
+    kept: Mapping[str, tuple[str, Order]]
+    platform: str
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Code) and self._identity == other._identity)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def apply(self, params: Mapping[str, Array], inputs: Mapping[str, Any], tap: Tap | None = None) -> dict[str, Array]:
+        """The outputs by name."""
+        values = {**params, **{name: self._operand(name, value) for name, value in inputs.items()}}
+
+        def tapped(name: str, value: Array) -> Array:
+            return tap(self.kept[name][0], value, self.kept[name][1]) if tap and name in self.kept else value
+
+        # On a GPU, JAX's default would round float32 products to TF32.
+        reduced = self.platform != "cpu" and jax.default_matmul_precision.value is None
+        with jax.default_matmul_precision("highest") if reduced else contextlib.nullcontext():
+            results = evaluate(self.graph, values, tapped if tap else None)
+        return {name: _as_jax(results[name], name) for name in self.outputs}
+
+    def pin(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        """A batch that is ready for `jit`: inputs that decide shapes stay static, and none wraps around in 32 bits."""
+
+        def ready(name: str, value: Array) -> Any:
+            if name in self.static_inputs and not isinstance(value, jax.core.Tracer):
+                return Pinned.of(value)
+            return narrow(value, name) if isinstance(value, np.ndarray) else value
+
+        return {name: ready(name, value) for name, value in inputs.items()}
+
+    @cached_property
+    def static_inputs(self) -> frozenset[str]:
+        """The inputs whose values decide shapes."""
+        return frozenset(static_tensors(self.graph).intersection(self.graph.inputs))
+
+    def _operand(self, name: str, value: Any) -> Array:
+        if isinstance(value, Pinned):
+            return value.value
+        return value if name in self.static_inputs else _as_jax(value, name)
+
+    @cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        return _structure(self.graph), self.outputs, frozenset(self.kept.items()), self.platform
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._identity)
+
+
+def split_parameters(graph: Graph) -> tuple[Graph, dict[str, np.ndarray]]:
+    """The graph with only its structural constants, and the others, which become arguments."""
+    static = static_tensors(graph)
+    # XLA turns a power into products only if it sees the exponent.
+    static.update(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Pow))
+    fixed = {name: value for name, value in graph.constants.items() if name in static or _is_index(value)}
+    params = {name: value for name, value in graph.constants.items() if name not in fixed}
+    return replace(graph, constants=fixed), params
+
+
+def _is_index(value: np.ndarray) -> bool:
+    return value.dtype in (np.int64, np.uint64, np.bool_) or (value.dtype == np.int32 and value.size <= 8)
+
+
+def _structure(graph: Graph) -> tuple[Any, ...]:
+    """A value that is equal for graphs that differ at most in their parameters' values."""
+
+    def comparable(op: Op) -> Any:
+        if not op.subgraphs:
+            return op
+        return type(op), *(
+            _structure(v) if isinstance(v, Graph) else v for v in (getattr(op, f.name) for f in fields(op))
+        )
+
+    nodes = tuple((node.name, comparable(node.op), node.inputs, node.outputs) for node in graph.nodes)
+    constants = frozenset((name, Pinned.of(value)) for name, value in graph.constants.items())
+    given = {name for node in graph.nodes for name in node.inputs if name and graph.producer(name) is None}
+    shapes = frozenset((name, graph.descriptors[name].dims) for name in given)
+    return nodes, graph.inputs, graph.outputs, constants, shapes
+
+
+def _as_jax(value: Array, name: str) -> Array:
+    return value if isinstance(value, jax.Array) else jnp.asarray(narrow(np.asarray(value), name))

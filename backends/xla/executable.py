@@ -1,0 +1,167 @@
+"""`compile`: a whole graph as one jitted function."""
+
+import functools
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jgraph.backends.devices import DeviceLike, batch_mesh, find_device, is_tracing, jit, place
+from jgraph.backends.xla.batching import (
+    Batch,
+    Signature,
+    Split,
+    plan_split,
+    run_chunks,
+    run_streamed,
+    run_traced,
+    signature,
+)
+from jgraph.backends.xla.code import Code, split_parameters
+from jgraph.backends.xla.inputs import check_inputs
+from jgraph.backends.xla.program import Program, lower, select
+from jgraph.backends.xla.streams import core_count
+from jgraph.errors import DataError, GraphError
+from jgraph.ir import Descriptor, Graph
+from jgraph.numerics.arrays import Array
+from jgraph.passes.restore import with_tensors
+
+logger = logging.getLogger(__name__)
+
+# How many programs stay compiled after their executables are gone.
+CACHED_PROGRAMS = 32
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What to run and where. `source` is the graph without its weights."""
+
+    code: Code
+    device: Any
+    mesh: Mesh | None
+    inputs: tuple[tuple[str, Descriptor], ...]
+    source: Graph = field(compare=False)
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False, repr=False)
+class Executable:
+    """A compiled graph. It is a pytree of its parameters, so it composes with `jit`, `vmap` and `grad`.
+
+    Attributes:
+        params: Weights and quantization parameters by name, as the kernels take them.
+    """
+
+    params: dict[str, Array]
+    launch: Launch
+    program: Program | None = None
+
+    def __call__(self, inputs: Any) -> Any:
+        """Takes an array, or a dict by input name. Gives an array for one output, and a dict by name for several."""
+        return self.apply(self.params, inputs)
+
+    def apply(self, params: Batch, inputs: Any) -> Any:
+        """The call as a pure function of the parameters."""
+        launch = self.launch
+        batch = launch.code.pin(check_inputs(dict(launch.inputs), inputs))
+        if params.keys() != self.params.keys():
+            raise DataError(
+                f"params must have the keys of .params; {min(params.keys() ^ self.params.keys())!r} differs."
+            )
+        if is_tracing():
+            outputs = _jitted(launch)[0](params, batch)
+        elif self.program and all(params[name] is value for name, value in self.program.params.items()):
+            frozen = self.program.frozen
+            outputs = _run_now(replace(launch, code=frozen.key), frozen.params, batch)
+        else:
+            outputs = _run_now(launch, params, batch)
+        names = launch.code.outputs
+        return outputs[names[0]] if len(names) == 1 else {name: outputs[name] for name in names}
+
+    def tree_flatten(self) -> tuple[tuple[dict[str, Array]], Launch]:
+        return (self.params,), self.launch
+
+    @classmethod
+    def tree_unflatten(cls, launch: Launch, children: tuple[dict[str, Array]]) -> "Executable":
+        return cls(children[0], launch)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name}: {descriptor}" for name, descriptor in self.launch.inputs)
+        return f"Executable({inputs} -> {', '.join(self.launch.code.outputs)})"
+
+
+def compile(
+    graph: Graph,
+    *,
+    device: DeviceLike = None,
+    outputs: str | Iterable[str] | None = None,
+    integer: bool = False,
+    mesh: Mesh | None = None,
+) -> Executable:
+    """The whole graph as one jitted function. XLA compiles it at the first call with each shape of inputs.
+
+    Args:
+        graph: A float or quantized graph. Quantized values are simulated in float, with straight-through gradients.
+        device: A `jax.Device`, or a name such as "cpu" or "gpu:1".
+        outputs: The tensors to return, by name, in place of the graph's outputs.
+        integer: Whether to use the target runtime's own integer arithmetic.
+        mesh: Devices to split each batch across. Every host passes the whole batch and gets all results.
+    """
+    if not isinstance(graph, Graph):
+        raise GraphError(f"compile takes a Graph, not a {type(graph).__name__}. Make one with jg.load or jg.trace.")
+    if outputs is not None:
+        names = [outputs] if isinstance(outputs, str) else list(outputs)
+        graph = select(with_tensors(graph, names), names)
+    found = find_device(device, mesh)
+    program = lower(graph, device=device, mesh=mesh, integer=integer)
+    if logger.isEnabledFor(logging.INFO):
+        _log_nodes(graph, (program if is_tracing() else program.frozen).key.graph, f"{found.platform}:{found.id}")
+    declared = [(name, graph.descriptors[name]) for name in graph.inputs]
+    inputs = tuple((name, Descriptor(given.shape, given.dtype, given.dynamic)) for name, given in declared)
+    launch = Launch(
+        program.key, None if device is None else found, mesh and batch_mesh(mesh), inputs, split_parameters(graph)[0]
+    )
+    return Executable(dict(program.params), launch, program)
+
+
+def _run_now(launch: Launch, params: Batch, batch: Batch) -> Batch:
+    whole, chunks = _jitted(launch)
+    if launch.code.platform == "cpu" and not launch.mesh and (split := _split(launch, signature(batch), core_count())):
+        return place(run_streamed(functools.partial(chunks, params), batch, split), launch.device)
+    return whole(params, place(batch, launch.device, launch.mesh) if launch.device or launch.mesh else batch)
+
+
+@functools.lru_cache(maxsize=CACHED_PROGRAMS)
+def _jitted(launch: Launch) -> tuple[Any, Any]:
+    """Functions for a whole batch, and for one stream's chunks."""
+
+    def whole(params: Batch, batch: Batch) -> Batch:
+        if split := _split(launch, signature(batch), 1):
+            return run_traced(launch.code.apply, params, batch, split, launch.mesh)
+        return launch.code.apply(params, batch)
+
+    def stream(params: Batch, others: Batch, chunks: Batch) -> Batch:
+        return run_chunks(launch.code.apply, params, others, chunks)
+
+    return jit(whole, launch.device, mesh=launch.mesh), jit(stream, launch.device, mesh=launch.mesh)
+
+
+@functools.lru_cache(maxsize=4 * CACHED_PROGRAMS)
+def _split(launch: Launch, inputs: Signature, streams: int) -> Split | None:
+    return plan_split(launch.source, inputs, launch.code.platform, launch.mesh.size if launch.mesh else 1, streams)
+
+
+def _log_nodes(graph: Graph, lowered: Graph, device: str) -> None:
+    kernels = {node.name: node.op.name for node in lowered.nodes}
+    for node in graph.nodes:
+        inputs, outputs = (
+            ", ".join(str(graph.descriptors[name]) for name in names if name) for names in (node.inputs, node.outputs)
+        )
+        logger.info(
+            "Instantiated %r type=%s operation=%s target=%s dtype=%s inputs=(%s) outputs=(%s)",
+            *(node.name, node.op.name, kernels.get(node.name, "folded"), device),
+            *(graph.descriptors[node.output].dtype.name, inputs, outputs),
+        )

@@ -1,0 +1,1 @@
+"""Reads calibration data, and turns what it finds into ranges."""

@@ -1,0 +1,56 @@
+"""Ranges from data."""
+
+import math
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jgraph.ir import Graph
+from jgraph.quantization.calibration.histogram import Histogram
+from jgraph.quantization.calibration.observers import choose_range
+from jgraph.quantization.calibration.probing import Prober
+from jgraph.quantization.calibration.samples import Samples
+from jgraph.quantization.calibration.statistics import add_reading, histogram_probes
+from jgraph.quantization.placement.flow import activations, forwarding, response
+from jgraph.quantization.ranges import Ranges
+from jgraph.quantization.recipe import Recipe
+
+
+def calibrate(
+    graph: Graph,
+    data: Any,
+    *,
+    observer: str = "minmax",
+    percentile: float = 99.999,
+    refine: Ranges | None = None,
+    device: Any = None,
+    mesh: Mesh | None = None,
+) -> Ranges:
+    """Measures the range of every activation in one streaming pass.
+
+    Args:
+        graph: The float graph.
+        data: Samples, in any form that `jgraph.data` takes.
+        observer: "minmax", "percentile", or "mse" or "entropy", which choose for uint8.
+        percentile: Where the percentile observer cuts each tail.
+        refine: Earlier ranges, which the new data widens. Those that were overridden stay as they are.
+        device: Where to run.
+        mesh: Devices to split each batch across.
+    """
+    settings = Recipe(observer=observer, percentile=percentile)
+    tensors = activations(graph)
+    forwarded, constants = forwarding(graph, tensors)
+    samples = Samples.of(graph, data, device, mesh)
+    probes = histogram_probes(graph, {name: observer for name in tensors if name not in forwarded}, {})
+    histograms = {probe: Histogram() for probe in probes}
+    for reading in Prober(graph, samples, probes).read(samples, "Calibrating"):
+        for probe, histogram in histograms.items():
+            add_reading(histogram, reading, probe)
+    measured = {
+        probe.tensor: choose_range(histogram, settings, response(graph, probe.tensor))
+        for probe, histogram in histograms.items()
+        # Only a mask can be infinite here, and it has no range.
+        if not (histogram.low == -math.inf or histogram.high == math.inf)
+    } | constants
+    ranges = Ranges(measured, dict.fromkeys(measured, observer), forwarded)
+    return ranges if refine is None else refine.widened(ranges)

@@ -1,0 +1,109 @@
+"""Observers: each chooses a range from a histogram."""
+
+import numpy as np
+
+from jgraph.ir import Op
+from jgraph.ir.evaluator import fold
+from jgraph.numerics import Format
+from jgraph.quantization.calibration.histogram import Histogram
+from jgraph.quantization.ranges import Range
+from jgraph.quantization.recipe import Settings
+
+# The candidate ends of a range, as fractions of the observed end.
+FRACTIONS = np.geomspace(1, 1 / 64, 128)
+# Clipping must cut the error to this share to be worth it. The full range is safer on new data, and is exact for
+# values that lie on a grid already, such as pixels.
+WORTHWHILE = 0.9
+# Rounding errors are independent and average out in later layers. Clipping errors have one sign and come in clusters.
+CLIPPING_WEIGHT = 1.5
+ENTROPY_BINS = 2048
+RESPONSE_POINTS = 4096
+
+
+def choose_range(histogram: Histogram, settings: Settings, response: Op | None = None) -> Range:
+    """The range that a layer's observer picks.
+
+    Args:
+        histogram: The tensor's values.
+        settings: The observer, and the format that the range is for.
+        response: The activation function that follows the tensor. The MSE observer measures the error after it.
+    """
+    format = settings.activation_format or Format()
+    if histogram.low > histogram.high:
+        return 0.0, 0.0
+    if settings.observer == "minmax" or histogram.low == histogram.high:
+        return histogram.low, histogram.high
+    if settings.observer == "percentile":
+        return percentile_range(histogram, settings.percentile)
+    if format.is_float or not histogram.bins()[2].size:
+        return histogram.low, histogram.high  # A float format's relative error does not depend on its range.
+    if settings.observer == "entropy":
+        return entropy_range(histogram, format)
+    return mse_range(histogram, format, response)
+
+
+def percentile_range(histogram: Histogram, percentile: float) -> Range:
+    """Cuts each tail at its own percentile."""
+    values, below = histogram.cumulative()
+    low, high = np.interp(np.array([100 - percentile, percentile]) / 100 * below[-1], below, values)
+    return float(low), float(high)
+
+
+def mse_range(histogram: Histogram, format: Format, response: Op | None = None) -> Range:
+    """Minimizes the squared error of clipping plus that of rounding, which is step² / 12 for each value inside."""
+    lower, upper, counts = histogram.bins()
+    x = (lower + upper) / 2
+    lows, highs = min(histogram.low, 0) * FRACTIONS, max(histogram.high, 0) * FRACTIONS
+    if format.symmetric:
+        highs = np.maximum(-lows, highs)
+        lows = -highs
+    y, slope, at_lows, at_highs = x, np.ones_like(x), lows, highs
+    if response is not None:
+        grid = np.linspace(lows[0], highs[0], RESPONSE_POINTS)
+        curve = fold(response, [grid])[0]
+        if np.isfinite(curve).all():
+            y, at_lows, at_highs = (np.interp(points, grid, curve) for points in (x, lows, highs))
+            slope = np.interp(x, grid, np.gradient(curve, grid))
+    sums = np.pad(np.cumsum([counts, counts * y, counts * y * y, counts * slope**2], axis=1), ((0, 0), (1, 0)))
+    below, above = sums[:, np.searchsorted(x, lows)], sums[:, -1:] - sums[:, np.searchsorted(x, highs, "right")]
+
+    def clipping(tail: np.ndarray, end: np.ndarray) -> np.ndarray:
+        return CLIPPING_WEIGHT * (tail[2] - 2 * end * tail[1] + end**2 * tail[0])
+
+    step = (highs - lows[:, None]) / (2**format.bits - 1)
+    rounding = step**2 / 12 * (sums[3, -1] - below[3][:, None] - above[3])
+    error = clipping(below, at_lows)[:, None] + clipping(above, at_highs) + rounding
+    if response is None:
+        # What every sample has is no stray value, however rare. A transformer's attention sinks, for one, depend on it.
+        usual_low, usual_high = histogram.usual_range
+        error[1:][lows[1:] > min(usual_low, 0)] = error[:, 1:][:, highs[1:] < max(usual_high, 0)] = np.inf
+    if format.symmetric:
+        error = np.where(np.eye(len(FRACTIONS), dtype=bool), error, np.inf)
+    low, high = np.unravel_index(np.argmin(error), error.shape)
+    if error[low, high] >= WORTHWHILE * error[0, 0]:
+        return histogram.low, histogram.high
+    return _within(histogram, lows[low], highs[high])
+
+
+def entropy_range(histogram: Histogram, format: Format) -> Range:
+    """Minimizes the KL divergence between the clipped magnitudes and their quantized form (Migacz, 2017)."""
+    values, below = histogram.cumulative(with_zeros=False)
+    edges = np.linspace(0, max(-histogram.low, histogram.high), ENTROPY_BINS + 1)
+    counts = np.diff(np.interp(edges, values, below) - np.interp(-edges, values, below))
+    one_sided = not format.symmetric and (histogram.low >= 0 or histogram.high <= 0)
+    levels = 2 ** (format.bits - (not one_sided))
+
+    def divergence(kept: int) -> float:
+        clipped = np.append(counts[: kept - 1], counts[kept - 1 :].sum())
+        level, filled = np.arange(kept) * levels // kept, clipped > 0
+        merged = (np.bincount(level, counts[:kept]) / np.maximum(np.bincount(level, filled), 1))[level][filled]
+        p, q = clipped[filled] / clipped.sum(), np.maximum(merged / counts.sum(), 1e-12)
+        return float(np.sum(p * np.log(p / q)))
+
+    kept = min(range(ENTROPY_BINS, levels - 1, -16), key=divergence, default=ENTROPY_BINS)
+    return _within(histogram, -edges[kept], edges[kept])
+
+
+def _within(histogram: Histogram, low: float, high: float) -> Range:
+    low, high = np.clip([low, high], histogram.low, histogram.high)
+    return float(low), float(high)

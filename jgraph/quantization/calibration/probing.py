@@ -1,0 +1,237 @@
+"""Runs a float graph and brings back only what statistics need: extremes, and a sample of each tensor's rows."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgraph import backends, ops
+from jgraph.data import Batch
+from jgraph.errors import DataError
+from jgraph.ir import Graph
+from jgraph.ir.inference import Spec, infer
+from jgraph.numerics import min_max
+from jgraph.numerics.arrays import Array, is_float
+from jgraph.passes.masks import masked_tensors
+from jgraph.quantization.calibration.samples import Samples
+from jgraph.quantization.placement.flow import activations
+from jgraph.quantization.precision.cost import total_work
+
+GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+# From this many multiply-adds on, the fastest kernels make up for the time that they take to compile.
+WORTH_FREEZING = 1e11
+# Padding would swamp the real tokens. A little of it keeps rounding from piling errors on channels that only it uses.
+KEPT_PADDING = 1 / 32
+
+
+class Probe(NamedTuple):
+    """A view of a tensor as [item, position, channel], from which some positions of each item are taken.
+
+    Attributes:
+        axis: The channel axis.
+        rows: How many positions to take from each item; 0 for none.
+        conv: A convolution and its kernel size, to take the patches that it sees in place of single positions.
+    """
+
+    tensor: str
+    axis: int
+    rows: int = 0
+    conv: tuple[ops.Conv, tuple[int, ...]] | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one batch showed.
+
+    Attributes:
+        extremes: For each watched tensor, [item, channel, 2].
+        positions: How many positions each of those extremes covers.
+        rows: For each probe that takes any, [item, row, tap, channel].
+        heeded: For each of those probes whose rows are tokens, which [item, row] count: all but most padding.
+    """
+
+    batch: Batch
+    outputs: dict[str, np.ndarray]
+    extremes: dict[str, np.ndarray]
+    positions: dict[str, int]
+    rows: dict[Probe, np.ndarray]
+    heeded: dict[Probe, np.ndarray]
+
+    def without_padding(self, probe: Probe, rows: np.ndarray) -> np.ndarray:
+        return rows[self.heeded[probe]][None] if probe in self.heeded else rows
+
+
+class Prober:
+    """One compiled program that serves every pass over the data.
+
+    Args:
+        watched: The tensors whose extremes are taken, and which must be finite.
+        sampled: Further probes, for their rows only.
+        fixed_weights: Whether the graph's own weights are the only ones that will be used.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        samples: Samples,
+        watched: Sequence[Probe],
+        sampled: Sequence[Probe] = (),
+        fixed_weights: bool = True,
+    ) -> None:
+        self._masked = masked_tensors(graph)
+        self._attention = _attention_probe(graph, self._masked) if sampled else None
+        if self._attention and all(probe.tensor != self._attention.tensor for probe in watched):
+            watched = [*watched, self._attention]
+        self.graph, self.watched = graph, {probe.tensor: probe for probe in watched}
+        self.probes = tuple(probe for probe in dict.fromkeys([*watched, *sampled]) if probe.rows)
+        self.tensors = tuple(dict.fromkeys(probe.tensor for probe in (*watched, *sampled)))
+        self.program = samples.lower(graph, self.tensors)
+        if fixed_weights and total_work(graph) * len(samples) > WORTH_FREEZING:
+            self.program = self.program.frozen
+        self._run = _compiled(self.program.key, tuple(watched), self.probes, samples.device, samples.mesh)
+        self._shapes = functools.lru_cache(maxsize=8)(self._infer_shapes)
+
+    def read(
+        self, samples: Samples, description: str, only: Collection[Probe] | None = None, params: Any = None
+    ) -> Iterator[Reading]:
+        """A reading for each batch. See `read_batch`."""
+        return samples.map(lambda batch: self.read_batch(samples, batch, params, only), description)
+
+    def read_batch(
+        self, samples: Samples, batch: Batch, params: Any = None, only: Collection[Probe] | None = None
+    ) -> Reading:
+        """A reading with the graph's own parameters or those of one like it, and the rows of all probes or `only`."""
+        picks = [self._pick(probe, batch) for probe in self.probes]
+        indices = backends.place([pick.reshape(len(pick), -1) for pick in picks], samples.device, samples.mesh)
+        inputs = samples.place(self.program, batch)
+        outputs, extremes, positions, taken = self._run(params or self.program.params, inputs, indices)
+        # A token that no other attends to is padding, whatever the convention of the model's mask.
+        attention = extremes.get(self._attention.tensor) if self._attention else None
+        tokens = None if attention is None else np.asarray(attention)[..., 1] > 0
+        rows, heeded = {}, {}
+        for probe, pick, values in zip(self.probes, picks, taken):
+            if only is None or probe in only:
+                values = np.asarray(values).reshape(*pick.shape, values.shape[-1])
+                rows[probe] = batch.trim(values * (pick >= 0)[..., None] if pick.min() < 0 else values)
+                if tokens is not None and (found := self._heeded(probe, batch, pick, tokens)) is not None:
+                    heeded[probe] = found
+        reading = Reading(
+            batch,
+            {name: batch.trim(np.asarray(value)) for name, value in outputs.items()},
+            {name: batch.trim(np.asarray(value)) for name, value in extremes.items()},
+            {name: marker.shape[0] for name, marker in positions.items()},
+            rows,
+            heeded,
+        )
+        self._check_finite(samples, reading)
+        return reading
+
+    def _pick(self, probe: Probe, batch: Batch) -> np.ndarray:
+        """Positions as [item, row, tap], with -1 for padding. They depend on a sample's number, not on its batch."""
+        shape = self._shape(probe, batch)
+        items, *sizes = [size for index, size in enumerate(shape) if index != probe.axis] or [1]
+        taps = _patches(*probe.conv, shape) if probe.conv else np.arange(math.prod(sizes))[:, None]
+        if len(taps) <= probe.rows:
+            return np.broadcast_to(taps.astype(np.int32), (items, *taps.shape))
+        draws = (batch.start + np.arange(items))[:, None] * probe.rows + np.arange(probe.rows)
+        return taps[(draws * GOLDEN_RATIO % 1 * len(taps)).astype(int)].astype(np.int32)
+
+    def _heeded(self, probe: Probe, batch: Batch, pick: np.ndarray, tokens: np.ndarray) -> np.ndarray | None:
+        shape = self._shape(probe, batch)
+        if probe.conv or probe.axis != len(shape) - 1 or shape[:-1] not in (tokens.shape, (tokens.size,)):
+            return None
+        heeded = batch.trim(np.take_along_axis(tokens.reshape(len(pick), -1), pick[..., 0], 1))
+        numbers = batch.start * pick.shape[1] + np.arange(heeded.size).reshape(heeded.shape)
+        return heeded | (numbers * GOLDEN_RATIO % 1 < KEPT_PADDING) if heeded.any() and not heeded.all() else None
+
+    def _shape(self, probe: Probe, batch: Batch) -> tuple[int, ...]:
+        static = self.program.key.static_inputs
+        key = tuple((name, x.shape, x.tobytes() if name in static else None) for name, x in batch.inputs.items())
+        return self._shapes(key)[probe.tensor]
+
+    def _infer_shapes(self, key: tuple[tuple[str, tuple[int, ...], bytes | None], ...]) -> dict[str, tuple[int, ...]]:
+        inputs: dict[str, Any] = {}
+        for name, shape, value in key:
+            dtype = self.graph.descriptors[name].dtype
+            inputs[name] = Spec(shape, dtype) if value is None else np.frombuffer(value, dtype).reshape(shape)
+        return {name: example.shape for name, example in infer(self.graph, inputs).items()}
+
+    def _check_finite(self, samples: Samples, reading: Reading) -> None:
+        broken = [name for name, value in reading.extremes.items() if self._faults(name, value).any()]
+        broken += [name for name, x in reading.outputs.items() if is_float(x.dtype) and np.isnan(x).any()]
+        if not broken:
+            return
+        everything = [Probe(name, self.graph.descriptors[name].ndim - 1) for name in activations(self.graph)]
+        if len(self.watched) < len(everything):
+            # This raises for the tensor in which the fault first arises.
+            Prober(self.graph, samples, everything).read_batch(samples, reading.batch)
+        name = next(probe.tensor for probe in everything if probe.tensor in broken) if everything else broken[0]
+        values = (reading.outputs | reading.extremes)[name]
+        start, size = reading.batch.start, reading.batch.size
+        where = f"one of samples {start} to {start + size - 1}"
+        if size == 1 or len(values) == size:
+            where = f"sample {start + (size > 1 and np.argwhere(self._faults(name, values))[0, 0])}"
+        kind = "NaN" if np.isnan(values).any() else "an infinite value"
+        raise DataError(f"tensor {name!r} has {kind} for {where}, so it has no range. Check the sample and the model.")
+
+    def _faults(self, name: str, values: np.ndarray) -> np.ndarray:
+        return np.isnan(values) if name in self._masked else ~np.isfinite(values)
+
+
+def _attention_probe(graph: Graph, masked: set[str]) -> Probe | None:
+    """The first masked attention's weights, as [item, head and query, key]."""
+    for node in graph.nodes:
+        is_attention = isinstance(node.op, ops.Softmax) and node.inputs[0] in masked
+        if is_attention and graph.descriptors[node.output].ndim == 4:
+            return Probe(node.output, 3)
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(code: Any, watched: tuple[Probe, ...], probes: tuple[Probe, ...], device: Any, mesh: Any) -> Callable:
+    def run(params: Any, inputs: Any, indices: list[Array]) -> Any:
+        tensors: dict[str, tuple[Array, tuple[int, ...]]] = {}
+
+        def tap(name: str, value: Array, axes: tuple[int, ...]) -> Array:
+            # Without the barrier, XLA would compute the tensor anew for each of its readers.
+            value = jax.lax.optimization_barrier(value)
+            tensors[name] = value, axes
+            return value
+
+        outputs = code.apply(params, inputs, tap)
+        views = {probe.tensor: _view(probe, tensors) for probe in watched}
+        extremes = {name: min_max(view, (1,)) for name, view in views.items() if view.size}
+        # An empty array carries a size out of the program for free.
+        positions = {name: jnp.zeros((view.shape[1], 0)) for name, view in views.items()}
+        taken = [
+            jnp.take_along_axis(_view(probe, tensors), index[..., None], axis=1, mode="clip")
+            for probe, index in zip(probes, indices)
+        ]
+        return outputs, extremes, positions, taken
+
+    return backends.jit(run, device, mesh=mesh)
+
+
+def _view(probe: Probe, tensors: Mapping[str, tuple[Array, tuple[int, ...]]]) -> Array:
+    value, axes = tensors[probe.tensor]
+    if value.ndim < 2:
+        return value.reshape(1, 1, value.size).astype(np.float32)
+    order = [axis for axis in range(value.ndim) if axis != probe.axis] + [probe.axis]
+    value = value.transpose([axes.index(axis) for axis in order])
+    return value.reshape(value.shape[0], math.prod(value.shape[1:-1]), value.shape[-1]).astype(np.float32)
+
+
+@functools.lru_cache(maxsize=256)
+def _patches(conv: ops.Conv, kernel: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
+    """For each output position of a convolution, the input position under each tap."""
+    window = conv.window(shape, kernel)
+    sizes = [shape[axis] for axis in conv.spatial_axes(len(shape))]
+    positions = np.pad(np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes), window.padding, constant_values=-1)
+    reach = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, window.dilations)]
+    steps = tuple(slice(None, None, step) for step in (*window.strides, *window.dilations))
+    return np.lib.stride_tricks.sliding_window_view(positions, reach)[steps].reshape(-1, math.prod(kernel))

@@ -1,0 +1,76 @@
+"""Streaming statistics of activations, in memory that does not grow with the data."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from jgraph import ops
+from jgraph.ir import Graph
+from jgraph.quantization.calibration.histogram import Histogram
+from jgraph.quantization.calibration.probing import Probe, Reading
+from jgraph.quantization.ranges import Range
+
+# How many values of a tensor each sample adds to its histogram, besides each channel's extremes.
+VALUES_PER_SAMPLE = 4096
+RANKS = 2
+SIDES = np.array([[-1], [1]], np.float32)
+
+
+def histogram_probes(graph: Graph, observers: Mapping[str, str], axes: Mapping[str, int]) -> list[Probe]:
+    """The probe that each tensor's observer needs, along the given channel axes. Min-max needs no rows."""
+    # A tensor of a convolution's rank is most likely stored with its channels last, and is cheapest to read so.
+    convs = [(node.op, graph.descriptors[node.output].ndim) for node in graph.nodes if isinstance(node.op, ops.Conv)]
+    likely = {ndim: op.channel_axis % ndim for op, ndim in convs}
+    probes = []
+    for tensor, observer in observers.items():
+        shape = graph.descriptors[tensor].shape or (1,)
+        axis = axes.get(tensor, likely.get(len(shape), len(shape) - 1))
+        rows = 0 if observer == "minmax" else math.ceil(VALUES_PER_SAMPLE / max(shape[axis], 1))
+        probes.append(Probe(tensor, axis, rows))
+    return probes
+
+
+def channel_extremes(readings: Iterable[Reading], by_channel: set[str]) -> dict[str, np.ndarray]:
+    """Each watched tensor's most extreme samples as [rank, side, channel], with the minima on side 0.
+
+    A tensor has one channel here unless it is in `by_channel`.
+    """
+    reaches: dict[str, np.ndarray] = {}
+    for reading in readings:
+        for name, pairs in reading.extremes.items():
+            reach = pairs.transpose(0, 2, 1) * SIDES
+            reach = reach if name in by_channel else reach.max(2, keepdims=True)
+            reaches[name] = np.sort(np.concatenate([reaches.get(name, reach[:0]), reach]), axis=0)[-RANKS:]
+    return {name: reach[::-1] * SIDES for name, reach in reaches.items()}
+
+
+def add_reading(
+    histogram: Histogram, reading: Reading, probe: Probe, bounds: Range | None = None, factors: np.ndarray | None = None
+) -> None:
+    """Counts a tensor's values, cut to `bounds` and then divided by `factors` along the channels.
+
+    The extremes count once each, and the rows stand for the rest, so tails are far more exact than from rows alone.
+    """
+
+    def adjust(values: np.ndarray) -> np.ndarray:
+        values = values if bounds is None else np.clip(values, *bounds)
+        return values if factors is None else values / factors
+
+    if probe.tensor not in reading.extremes:
+        return
+    extremes = adjust(reading.extremes[probe.tensor].transpose(0, 2, 1))
+    if not probe.rows:
+        histogram.cover(extremes)
+        return
+    histogram.add_peaks(extremes[:, 0].min(1), extremes[:, 1].max(1))
+    rows, positions = adjust(reading.rows[probe][:, :, 0]), reading.positions[probe.tensor]
+    if rows.shape[1] == positions:
+        histogram.add(rows)
+        return
+    histogram.add(extremes)
+    is_extreme = (rows == extremes[:, :1]) | (rows == extremes[:, 1:])
+    is_extreme &= rows != 0
+    # An extreme that turns up twice is a plateau, such as the top of a ReLU6, and does stand for many.
+    counted = is_extreme & (is_extreme.sum(1, keepdims=True) == 1)
+    histogram.add(rows[~counted], positions / rows.shape[1])

@@ -1,0 +1,1 @@
+"""Turns a finished plan into a quantized graph and its report."""

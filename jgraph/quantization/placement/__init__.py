@@ -1,0 +1,1 @@
+"""Decides which tensors are quantized, and which layers stay in float."""

@@ -1,0 +1,1 @@
+"""Chooses the weights' scales and rounds them."""

@@ -1,0 +1,5 @@
+"""Quantization-aware training."""
+
+from jgraph.training.finetuning import finetune
+
+__all__ = ["finetune"]
