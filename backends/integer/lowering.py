@@ -18,8 +18,8 @@ from jgraph.ir import Graph, Node, Op
 from jgraph.ir.range_rules import Clamped
 from jgraph.ops.base import Elementwise
 from jgraph.passes.draft import Draft
-from jgraph.targets import ONNXRUNTIME
 from jgraph.targets.fusion import Fusion, code_bounds, code_type, is_per_tensor, same_parameters
+from jgraph.targets.onnxruntime import ONNXRUNTIME
 
 _POOLS: dict[type[Op], type[Op]] = {ops.AveragePool: CodeAveragePool, ops.GlobalAveragePool: CodeGlobalAveragePool}
 

@@ -14,7 +14,6 @@ from jgraph.ops.base import along
 from jgraph.passes.pairs import to_pairs
 from jgraph.passes.rewrite import rewrite
 from jgraph.passes.unsigned import is_lone_pair, to_unsigned
-from jgraph.targets import ONNXRUNTIME
 from jgraph.targets.fusion import (
     NARROW_WEIGHT_TYPES,
     Fusion,
@@ -26,6 +25,7 @@ from jgraph.targets.fusion import (
     quantizer,
     way_to,
 )
+from jgraph.targets.onnxruntime import ONNXRUNTIME
 from jgraph.targets.spelling import OPERATORS, QDQ, foreign_spelling
 
 # MatMulNBits splits weights that have no blocks into these.

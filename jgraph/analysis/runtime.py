@@ -16,8 +16,8 @@ from jgraph.errors import FileError, require
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped, SameAsInput
 from jgraph.quantization.placement.flow import activations
-from jgraph.targets import ONNXRUNTIME
 from jgraph.targets.fusion import code_bounds, dequantizer, fuse, quantizer
+from jgraph.targets.onnxruntime import ONNXRUNTIME
 
 _INTEGER_KERNELS = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul")
 # What the optimizer adds to the name of a node that it replaces.

@@ -1,8 +1,42 @@
-"""Each deployment runtime's rules, as data."""
+"""The contract that a runtime's backend fills in, and the registry of targets. It knows no runtime."""
 
-from jgraph.targets.onnxruntime import ONNXRUNTIME, ONNXRUNTIME_VNNI
-from jgraph.targets.target import Kernel, Target
+from jgraph.targets.kernels import DYNAMIC, FLOAT, Fixed, Free, Kernel, SameAsInput, SameAsOutput, Signature
+from jgraph.targets.registry import (
+    DEFAULT_TARGET,
+    SUFFIX_TARGETS,
+    TARGETS,
+    get_target,
+    register,
+    target_for_file,
+    target_name,
+    target_of,
+    with_target,
+)
+from jgraph.targets.session import LayerKernel, Session
+from jgraph.targets.target import Arithmetic, Costs, Target, WeightConstraint
 
-TARGETS = {target.name: target for target in (ONNXRUNTIME, ONNXRUNTIME_VNNI)}
-
-__all__ = ["TARGETS", "Kernel", "Target"]
+__all__ = [
+    "DEFAULT_TARGET",
+    "DYNAMIC",
+    "FLOAT",
+    "SUFFIX_TARGETS",
+    "TARGETS",
+    "Arithmetic",
+    "Costs",
+    "Fixed",
+    "Free",
+    "Kernel",
+    "LayerKernel",
+    "SameAsInput",
+    "SameAsOutput",
+    "Session",
+    "Signature",
+    "Target",
+    "WeightConstraint",
+    "get_target",
+    "register",
+    "target_for_file",
+    "target_name",
+    "target_of",
+    "with_target",
+]

@@ -41,7 +41,7 @@ def fusions(graph: Graph, target: Target) -> dict[str, Fusion]:
 def fuse(graph: Graph, node: Node, target: Target) -> Fusion | str:
     """A node's fusion, or the reason why it runs in float."""
     kernel = target.kernels.get(node.op.name)
-    if kernel is None:
+    if kernel is None or kernel.composite:
         return f"the runtime has no integer {node.op.name}"
     inputs = []
     for index, name in enumerate(node.inputs[:2] if kernel.weighted else node.inputs):

@@ -1,30 +1,31 @@
 """ONNX Runtime's CPU provider."""
 
-from dataclasses import replace
+from jgraph.targets.kernels import DYNAMIC, Kernel, Signature
+from jgraph.targets.target import Target, WeightConstraint
 
-from jgraph.targets.target import Kernel, Target
+_CODES = (Signature("uint8"), Signature("int8"))
+# The export widens narrower weights to the 8 bits that the kernels take.
+_WEIGHTS = ("int8", "uint8", "int4", "uint4", "int2", "uint2")
+_LAYERS = tuple(Signature(activations, _WEIGHTS) for activations in ("uint8", "int8", DYNAMIC))
 
 ONNXRUNTIME = Target(
     name="onnxruntime",
     kernels={
-        "Conv": Kernel(weighted=True, dynamic=True),
-        "Gemm": Kernel(weighted=True, float_output=True, dynamic=True),
-        "MatMul": Kernel(weighted=True, float_output=True, dynamic=True),
-        "Add": Kernel(),
-        "Mul": Kernel(),
-        "Concat": Kernel(),
-        "AveragePool": Kernel(),
-        "GlobalAveragePool": Kernel(),
-        "Sigmoid": Kernel(),
-        "LeakyRelu": Kernel(),
-        "Softmax": Kernel(),
+        "Conv": Kernel(_LAYERS),
+        "Gemm": Kernel(_LAYERS, float_output=True),
+        "MatMul": Kernel(_LAYERS, float_output=True),
+        "Add": Kernel(_CODES),
+        "Mul": Kernel(_CODES),
+        "Concat": Kernel(_CODES),
+        "AveragePool": Kernel(_CODES),
+        "GlobalAveragePool": Kernel(_CODES),
+        "Sigmoid": Kernel(_CODES),
+        "LeakyRelu": Kernel(_CODES),
+        "Softmax": Kernel(_CODES, avoid="8 bits would lose its small outputs"),
+        "Silu": Kernel(_CODES, composite=True),
+        "HardSwish": Kernel(_CODES, composite=True),
     },
-    code_types=("uint8", "int8"),
-    # Without VNNI, x86 adds pairs of uint8 × int8 products in int16, which 2 × 255 × 64 just fits.
-    weight_pair_bits=7,
-    one_weight_zero_point=True,
     movers=("Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
-    bias_tolerance=0.01,
+    # Without VNNI, x86 adds pairs of uint8 × int8 products in int16, which 2 × 255 × 64 just fits.
+    weights=WeightConstraint(pair_bits=7, one_zero_point=True),
 )
-
-ONNXRUNTIME_VNNI = replace(ONNXRUNTIME, name="onnxruntime-vnni", weight_pair_bits=8)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from jgraph import ops
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped, SameAsInput
-from jgraph.targets import ONNXRUNTIME
 from jgraph.targets.fusion import (
     NARROW_WEIGHT_TYPES,
     Fusion,
@@ -14,6 +13,7 @@ from jgraph.targets.fusion import (
     quantizer,
     same_parameters,
 )
+from jgraph.targets.onnxruntime import ONNXRUNTIME
 
 _LAYERS = (ops.Conv, ops.ConvTranspose, ops.Gemm, ops.MatMul)
 
@@ -77,7 +77,8 @@ def _is_fused_wrongly(graph: Graph, node: Node) -> bool:
         sources = [dequantizer(graph, name, ONNXRUNTIME) for name in node.inputs]
         looks_fusable = all(source and code_type(graph, source) in ONNXRUNTIME.code_types for source in sources)
         computed = any(_activation_source(graph, name) for name in node.inputs)
-        return node.op.name in ONNXRUNTIME.kernels and looks_fusable and computed and _is_quantized(graph, node)
+        kernel = ONNXRUNTIME.kernels.get(node.op.name)
+        return kernel is not None and not kernel.composite and looks_fusable and computed and _is_quantized(graph, node)
     source = _activation_source(graph, node.inputs[0])
     if source is None:
         return False

@@ -14,8 +14,8 @@ from jgraph.ir.range_rules import Clamped
 from jgraph.passes.pairs import to_pairs
 from jgraph.passes.rewrite import rewrite
 from jgraph.passes.unsigned import is_lone_pair, signed_activations, to_unsigned
-from jgraph.targets import ONNXRUNTIME
 from jgraph.targets.fusion import NARROW_WEIGHT_TYPES, Fusion, code_bounds, dequantizer, fusions, way_to
+from jgraph.targets.onnxruntime import ONNXRUNTIME
 from jgraph.targets.spelling import QDQ, foreign_spelling
 
 

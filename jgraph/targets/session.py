@@ -1,0 +1,46 @@
+"""What the export check needs of a runtime: to run a file, and to say which kernels ran."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from jgraph.ir import Graph
+
+
+@dataclass(frozen=True)
+class LayerKernel:
+    """The integer kernel that ran a layer, or else the reason why none did.
+
+    Attributes:
+        name: The layer's name in the graph.
+        op: Its op's name.
+        kernel: The runtime's name for the kernel; empty if the layer ran in float.
+        reason: Why it ran in float or, if it has a kernel, why that is not the runtime's fast one.
+    """
+
+    name: str
+    op: str
+    kernel: str = ""
+    reason: str = ""
+
+
+class Session(Protocol):
+    """A file that is open in its runtime, with default options. Whatever fails raises a `jg.Error`.
+
+    Attributes:
+        runtime: The runtime's name and version.
+        inputs: The names of the inputs that the file needs.
+        outputs: The names of its outputs.
+    """
+
+    runtime: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The outputs of one batch, by name."""
+
+    def layers(self, graph: Graph) -> Sequence[LayerKernel]:
+        """How each layer ran, for the graph that the file was saved from or loaded into."""
