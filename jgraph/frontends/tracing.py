@@ -15,6 +15,7 @@ from jgraph import ops
 from jgraph.errors import Error, GraphError
 from jgraph.frontends.examples import Axes, Examples, Shapes, tree_name
 from jgraph.frontends.jaxpr.emitter import Emitter, Value, declared
+from jgraph.frontends.jaxpr.special import without_cancellation
 from jgraph.frontends.jaxpr.translator import Translator
 from jgraph.frontends.models import INFERENCE_ADVICE, Model
 from jgraph.frontends.nnx_access import is_nnx
@@ -155,7 +156,8 @@ def _to_graph(model: Model, examples: Examples, axes: Axes) -> Graph:
         ends[tensor if e.builder.producer(tensor) and tensor not in ends else e.builder.add(ops.Identity(), tensor)] = (
             name
         )
-    graph = name_nodes(recover_layers(e.builder.build(list(ends)), e.weights), e.scopes, e.weights, ends)
+    graph = without_cancellation(e, recover_layers(e.builder.build(list(ends)), e.weights))
+    graph = name_nodes(graph, e.scopes, e.weights, ends)
     metadata = unused_metadata(model.weights.keys() - graph.constants.keys())
     return replace(graph, metadata=metadata | structure_metadata(traced.outputs, outputs))
 

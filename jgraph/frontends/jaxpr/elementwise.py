@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jgraph import ops
@@ -27,15 +28,10 @@ DIRECT: dict[str, Op] = {
     "erf": ops.Erf(),
     "exp": ops.Exp(),
     "floor": ops.Floor(),
-    "ge": ops.GreaterOrEqual(),
-    "gt": ops.Greater(),
-    "le": ops.LessOrEqual(),
     "log": ops.Log(),
     "logistic": ops.Sigmoid(),
-    "lt": ops.Less(),
     "neg": ops.Neg(),
     "pow": ops.Pow(),
-    "rem": ops.Mod(fmod=True),
     "sign": ops.Sign(),
     "sin": ops.Sin(),
     "sinh": ops.Sinh(),
@@ -47,6 +43,11 @@ DIRECT: dict[str, Op] = {
 
 def _direct(op: Op) -> Any:
     return lambda e, *operands, **_: e.apply(op, *operands)
+
+
+def _ordering(op: Op) -> Any:
+    """A comparison. ONNX orders no booleans, so those are compared as integers."""
+    return lambda e, a, b: e.apply(op, *(e.cast(x, np.int32) if e.is_boolean(x) else x for x in (a, b)))
 
 
 def _commutative(op: Op, neutral: float, on_booleans: Op | None = None, true_is_neutral: bool = False) -> Any:
@@ -71,7 +72,32 @@ def divide(e: Emitter, a: Value, b: Value, **_: Any) -> Value:
     if terms and e.dtype(a).kind == "f" and count == math.prod(terms.shape[axis] for axis in axes):
         mean = Value.of(e.emit(ops.ReduceMean(axes, keepdims=False), e.full(terms)), shape)
         return replace(e.reshape(mean, a.stored), shape=a.shape)
-    return e.apply(ops.Div(), a, b)
+    if not _may_be_integer_zero(e, b):
+        return e.apply(ops.Div(), a, b)
+    is_zero, divisor = _nonzero_divisor(e, b)
+    quotient = e.apply(ops.Mul(), e.apply(ops.Div(), a, divisor), e.apply(ops.Sub(), 1, is_zero))
+    return e.apply(ops.Sub(), quotient, is_zero)
+
+
+def remainder(e: Emitter, a: Value, b: Value, **_: Any) -> Value:
+    if not _may_be_integer_zero(e, b):
+        return e.apply(ops.Mod(fmod=True), a, b)
+    is_zero, divisor = _nonzero_divisor(e, b)
+    return e.apply(ops.Add(), e.apply(ops.Mod(fmod=True), a, divisor), e.apply(ops.Mul(), a, is_zero))
+
+
+def _may_be_integer_zero(e: Emitter, divisor: Value) -> bool:
+    """In JAX, an integer `a / 0` is -1 and `a % 0` is `a`, which code may rely on under a mask. Runtimes fail."""
+    if e.dtype(divisor).kind == "f":
+        return False
+    known = e.matcher.value(divisor.name)
+    return not e.is_static(divisor.name) if known is None else not known.all()
+
+
+def _nonzero_divisor(e: Emitter, divisor: Value) -> tuple[Value, Value]:
+    """1 where the divisor is zero and 0 elsewhere, and the divisor with ones in place of its zeros."""
+    is_zero = e.cast(e.apply(ops.Equal(), divisor, 0), e.dtype(divisor))
+    return is_zero, e.apply(ops.Add(), divisor, is_zero)
 
 
 def select(e: Emitter, which: Value, *cases: Value, **_: Any) -> Value:
@@ -94,7 +120,12 @@ def where(e: Emitter, condition: Value, a: Value, b: Value) -> Value:
 
 
 def integer_power(e: Emitter, x: Value, y: int, **_: Any) -> Value:
-    return x if y == 1 else e.apply(ops.Mul(), x, x) if y == 2 else e.apply(ops.Pow(), x, y)
+    if y == 1:
+        return x
+    # A runtime's Pow computes in floats, which neither hold large integers nor wrap as they do.
+    if y == 2 or (y > 2 and e.dtype(x).kind != "f"):
+        return e.apply(ops.Mul(), integer_power(e, x, y // 2), integer_power(e, x, y - y // 2))
+    return e.apply(ops.Pow(), x, y)
 
 
 def round_to_integer(e: Emitter, x: Value, rounding_method: Any, **_: Any) -> Value:
@@ -103,6 +134,24 @@ def round_to_integer(e: Emitter, x: Value, rounding_method: Any, **_: Any) -> Va
         return nearest
     tie = e.apply(ops.Equal(), e.apply(ops.Abs(), e.apply(ops.Sub(), x, nearest)), 0.5)
     return where(e, tie, e.apply(ops.Add(), x, e.apply(ops.Mul(), e.apply(ops.Sign(), x), 0.5)), nearest)
+
+
+def convert(e: Emitter, x: Value, new_dtype: Any, **_: Any) -> Value:
+    """JAX turns NaN into the integer 0 and saturates at a type's ends. A file's Cast leaves both undefined."""
+    source = e.dtype(x)
+    if not (jnp.issubdtype(source, np.floating) and jnp.issubdtype(new_dtype, np.integer)):
+        return e.cast(x, new_dtype)
+    x = e.cast(x, np.float64 if source == np.float64 else np.float32)
+    limits = jnp.iinfo(new_dtype)
+    # The greatest integer that the float type holds exactly. For 32 bits and more, that is below the type's end.
+    top = int(np.nextafter(np.array(limits.max + 1, e.dtype(x)), 0, dtype=e.dtype(x)))
+    inside = where(e, e.apply(ops.Equal(), x, x), e.apply(ops.Clip(limits.min, top), x), e.constant(0, e.dtype(x)))
+    # A cast to fewer than 8 bits would round, so the fraction is cut off on the way there.
+    result = e.cast(e.cast(inside, np.int8) if limits.bits < 8 else inside, new_dtype)
+    if top == limits.max:
+        return result
+    beyond = e.cast(e.apply(ops.Greater(), x, top), new_dtype)
+    return e.apply(ops.Add(), result, e.apply(ops.Mul(), beyond, limits.max - top))
 
 
 def _reduction(kind: Any) -> Any:
@@ -117,6 +166,9 @@ def _reduction(kind: Any) -> Any:
             x, axes = Value.of(x.name, x.stored), tuple(axis - absent for axis in axes)
         shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
         terms = e.cast(x, np.int32) if e.is_boolean(x) else x
+        if kind in (ops.ReduceSum, ops.ReduceProd) and e.dtype(x).kind in "iu":
+            # JAX wraps around where ONNX Runtime saturates. The cast back from 64 bits wraps in both.
+            terms = e.cast(x, np.int64)
         result = Value(e.emit(kind(axes, keepdims=False), e.full(terms)), whole, shape)
         if kind is ops.ReduceSum:
             e.meanings["sum", result.name] = x, axes, shape
@@ -164,16 +216,17 @@ PRIMITIVES: dict[str, Any] = {
     "argmax": _arg_extreme(ops.ArgMax),
     "argmin": _arg_extreme(ops.ArgMin),
     "clamp": lambda e, low, x, high: minimum(e, maximum(e, x, low), high),
-    "convert_element_type": lambda e, x, new_dtype, **_: e.cast(x, new_dtype),
+    "convert_element_type": convert,
     "cumsum": cumulative_sum,
     "div": divide,
-    "erfc": lambda e, x, **_: e.apply(ops.Sub(), 1, e.apply(ops.Erf(), x)),
     "exp2": lambda e, x, **_: e.apply(ops.Pow(), 2, x),
-    "expm1": lambda e, x, **_: e.apply(ops.Sub(), e.apply(ops.Exp(), x), 1),
+    "ge": _ordering(ops.GreaterOrEqual()),
+    "gt": _ordering(ops.Greater()),
     "integer_pow": integer_power,
     "is_finite": lambda e, x: e.apply(ops.Less(), e.apply(ops.Abs(), x), math.inf),
-    "log1p": lambda e, x, **_: e.apply(ops.Log(), e.apply(ops.Add(), x, 1)),
+    "le": _ordering(ops.LessOrEqual()),
     "log2": lambda e, x, **_: e.apply(ops.Div(), e.apply(ops.Log(), x), math.log(2)),
+    "lt": _ordering(ops.Less()),
     "max": maximum,
     "min": minimum,
     "mul": _commutative(ops.Mul(), 1, ops.And(), true_is_neutral=True),
@@ -187,6 +240,7 @@ PRIMITIVES: dict[str, Any] = {
     "reduce_or": _boolean_reduction(ops.ReduceMax),
     "reduce_prod": _reduction(ops.ReduceProd),
     "reduce_sum": _reduction(ops.ReduceSum),
+    "rem": remainder,
     "round": round_to_integer,
     "rsqrt": lambda e, x, **_: e.apply(ops.Reciprocal(), e.apply(ops.Sqrt(), x)),
     "select_n": select,

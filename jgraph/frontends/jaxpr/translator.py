@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax.extend.core import DropVar, Literal
 
-from jgraph.frontends.jaxpr import control, elementwise, indexing, linear, movement, opaque
+from jgraph.frontends.jaxpr import control, elementwise, indexing, linear, movement, opaque, special
 from jgraph.frontends.jaxpr.emitter import Emitter, NoOpError, Value
 from jgraph.frontends.jaxpr.sizes import is_one
 
-PRIMITIVES = {**elementwise.PRIMITIVES, **movement.PRIMITIVES, **indexing.PRIMITIVES, **linear.PRIMITIVES}
+PRIMITIVES = elementwise.PRIMITIVES | special.PRIMITIVES | movement.PRIMITIVES | indexing.PRIMITIVES | linear.PRIMITIVES
 
 # None stands for a random key, and for everything that was drawn from one.
 Values = Sequence[Value | None]
