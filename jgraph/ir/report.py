@@ -1,13 +1,17 @@
 """What the quantizer did to a graph, in plain values that are saved with it."""
 
-from dataclasses import asdict, astuple, dataclass
-from typing import Any
+from dataclasses import asdict, astuple, dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 
 from jgraph.tables import Table, Tabular
 
 FACTOR_STEP = 2 ** (-1 / 4)
+# A language model's cache makes dozens of outputs, which would swamp the summary.
+LISTED_OUTPUTS = 6
+
+Verdict = Literal["ok", "under the floor", "ruined"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,95 @@ class Rescaling:
         return (FACTOR_STEP ** np.array(self.powers)).astype(np.float32)
 
 
+@dataclass(frozen=True)
+class OutputRecord:
+    """How near one output is to the float model's.
+
+    Attributes:
+        part: The tensor that was judged, if it is not the output itself: the worst part of a joined output, or what
+            goes into an op that cannot be simulated.
+        sqnr: The output's spread over its error, in dB. None for labels, indices and masks, and if it is not finite.
+        agreement: The share of the float model's predictions that are kept. None if the output makes none.
+        finite: False if it has NaN or infinity where the float model has none.
+    """
+
+    name: str
+    verdict: Verdict
+    sqnr: float | None = None
+    agreement: float | None = None
+    part: str = ""
+    finite: bool = True
+
+    def __str__(self) -> str:
+        figures = []
+        if not self.finite:
+            figures.append("NaN or infinity")
+        if self.sqnr is not None:
+            figures.append(f"{self.sqnr:.1f} dB against its spread")
+        if self.agreement is not None:
+            figures.append(f"{self.agreement:.1%} agreement")
+        where = f" (in {self.part!r})" if self.part else ""
+        verdict = "" if self.verdict == "ok" else f", which is {self.verdict}"
+        return f"Output {self.name!r}{where}: {' and '.join(figures)}{verdict}."
+
+
+@dataclass(frozen=True)
+class Check:
+    """The quantized graph, measured against the float model.
+
+    Attributes:
+        samples: How many samples it was measured on.
+        held_out: False if there were too few to hold any out, so that it was measured on those it was fitted to.
+        floor: The SQNR in dB that each output is to reach.
+    """
+
+    samples: int
+    held_out: bool
+    floor: float
+    outputs: tuple[OutputRecord, ...]
+
+    def notes(self) -> list[str]:
+        """How it was measured, and the outputs that fail. Of those that pass, only the worst few."""
+        count = f"{self.samples} sample{'' if self.samples == 1 else 's'}"
+        if self.held_out:
+            method = f"Checked on {count} held out from calibration, against a floor of {self.floor:g} dB."
+        else:
+            method = f"There were too few distinct samples to hold any out, so the check on {count} is optimistic."
+        failed = [output for output in self.outputs if output.verdict != "ok"]
+        passed = [output for output in self.outputs if output.verdict == "ok"]
+        passed.sort(key=lambda output: -np.inf if output.sqnr is None else output.sqnr)
+        lines = [method, *map(str, failed), *map(str, passed[:LISTED_OUTPUTS])]
+        if len(passed) > LISTED_OUTPUTS:
+            lines.append(f"The other {len(passed) - LISTED_OUTPUTS} outputs pass too.")
+        return lines
+
+
+@dataclass(frozen=True)
+class Repairs:
+    """What was given more precision to bring the outputs to the floor, and what that cost.
+
+    Attributes:
+        activations: The layers whose activations went to float, or to 16 bits on a target without float kernels.
+        weights: The layers whose weights got more bits.
+        gain: How many dB the worst output gained. None if it was not finite before, or has no SQNR.
+        time: The estimated time to run the graph, over that without the repairs.
+        added_bytes: How much larger the weights became.
+    """
+
+    activations: tuple[str, ...]
+    weights: tuple[str, ...]
+    gain: float | None
+    time: float
+    added_bytes: int
+
+    def __str__(self) -> str:
+        gained = "" if self.gain is None else f"gain {self.gain:.1f} dB and "
+        return (
+            f"Repaired the activations of {len(self.activations)} layers and the weights of {len(self.weights)}. "
+            f"The repairs {gained}cost {self.added_bytes:,} bytes, at an estimated {self.time:.2f}× the time."
+        )
+
+
 @dataclass(frozen=True, repr=False)
 class Report(Tabular):
     """What was quantized and how, and what stayed in float and why.
@@ -58,31 +151,56 @@ class Report(Tabular):
     Attributes:
         recipe: The recipe's name.
         target: The runtime whose rules were followed.
-        sqnr: Each output's signal-to-noise ratio in dB on held-out calibration samples, where it was measured.
+        sqnr: Each float output's spread over its error in dB, on held-out calibration samples.
         steps: What the algorithms did, a sentence each.
         warnings: What the user should look into.
         rescaled: The tensors that equalization replaced.
+        check: Each output's figures and verdict. None if nothing was measured, as without data.
+        repairs: What the repairs changed and cost. None if there were none.
     """
 
     recipe: str
     target: str
     layers: tuple[LayerRecord, ...]
     tensors: tuple[TensorRecord, ...]
-    sqnr: dict[str, float]
+    sqnr: dict[str, float] = field(default_factory=dict)
     steps: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     rescaled: tuple[Rescaling, ...] = ()
+    check: Check | None = None
+    repairs: Repairs | None = None
+
+    @property
+    def under_floor(self) -> tuple[OutputRecord, ...]:
+        """The outputs that miss the floor, the ruined ones among them."""
+        outputs = self.check.outputs if self.check else ()
+        return tuple(output for output in outputs if output.verdict != "ok")
+
+    @property
+    def ruined(self) -> tuple[OutputRecord, ...]:
+        """The outputs that are of no use: under 6 dB, or not finite."""
+        return tuple(output for output in self.under_floor if output.verdict == "ruined")
 
     @property
     def float_layers(self) -> dict[str, str]:
         """The reason for each layer that stays wholly or partly in float."""
         return {layer.name: layer.reason for layer in self.layers if layer.reason}
 
+    def accuracy_notes(self) -> list[str]:
+        """What the repairs cost, and what the check found or that there was none."""
+        lines = [str(self.repairs)] if self.repairs else []
+        if self.check:
+            return lines + self.check.notes()
+        if self.sqnr:
+            # A file without verdicts has the plain SQNR.
+            return [f"Output {name!r}: {value:.1f} dB SQNR on held-out samples." for name, value in self.sqnr.items()]
+        return [*lines, "Nothing was checked. Quantize with data, or use jg.evaluate, to measure the error."]
+
     def notes(self) -> list[str]:
         return [
             f"Recipe {self.recipe} for {self.target}.",
             *self.steps,
-            *(f"Output {name!r}: {value:.1f} dB SQNR on held-out samples." for name, value in self.sqnr.items()),
+            *self.accuracy_notes(),
             *(f"Warning: {warning}" for warning in self.warnings),
         ]
 
@@ -99,6 +217,11 @@ class Report(Tabular):
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Report":
+        check, repairs = stored.get("check"), stored.get("repairs")
+        if check:
+            check = Check(**check | {"outputs": tuple(OutputRecord(**output) for output in check["outputs"])})
+        if repairs:
+            repairs = Repairs(**repairs | {key: tuple(repairs[key]) for key in ("activations", "weights")})
         return cls(
             stored["recipe"],
             stored["target"],
@@ -108,4 +231,6 @@ class Report(Tabular):
             tuple(stored["steps"]),
             tuple(stored["warnings"]),
             tuple(Rescaling(**item | {"powers": tuple(item["powers"])}) for item in stored.get("rescaled", ())),
+            check,
+            repairs,
         )
