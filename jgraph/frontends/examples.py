@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jgraph.errors import GraphError, suggest
-from jgraph.frontends.naming import path_name
+from jgraph.frontends.naming import leaves_with_path, path_name
 
 SIZE = re.compile(r"\s*(?:(?P<multiple>[1-9]\d*)\s*\*\s*)?(?P<symbol>[A-Za-z]\w*)\s*(?P<bound><=\s*\d+)?\s*")
 
@@ -25,7 +25,8 @@ class Examples:
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], function: Any, skipped: int) -> None:
         self._keywords = list(kwargs)
-        leaves, self._treedef = jax.tree.flatten_with_path([*args, *kwargs.values()])
+        leaves = leaves_with_path([*args, *kwargs.values()])
+        self._treedef = jax.tree.structure([*args, *kwargs.values()])
         self._leaves = [leaf for _, leaf in leaves]
         found = {index: path for index, (path, leaf) in enumerate(leaves) if _is_input(leaf)}
         if not found:

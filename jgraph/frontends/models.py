@@ -10,12 +10,12 @@ import jax
 from flax import linen
 
 from jgraph.errors import GraphError
+from jgraph.frontends.advice import INFERENCE_ADVICE
 from jgraph.frontends.closures import enclosed_modules, enclosed_weights, identity, with_modules
 from jgraph.frontends.jaxpr.translator import module_scope
+from jgraph.frontends.keras_access import call_keras, is_keras
 from jgraph.frontends.nnx_access import is_nnx, nnx
-from jgraph.frontends.weights import leaf_names, named_weights
-
-INFERENCE_ADVICE = "Call model.eval() on an NNX module, or pass its train=False or deterministic=True."
+from jgraph.frontends.weights import named_weights, with_leaves
 
 _module_paths: ContextVar[Mapping[int, tuple[Any, ...]]] = ContextVar("module_paths")
 
@@ -32,7 +32,7 @@ class Model:
         owner = getattr(model, "__self__", model)
         named = owner.func if isinstance(owner, functools.partial) else owner
         self.name = getattr(named, "__name__", type(named).__name__).strip("<>")
-        self.signature: tuple[Any, int] = model, params is not None
+        self.signature: tuple[Any, int] = model, 0 if params is None else 1
         self._enclosed: dict[Any, tuple[str, Any]] = {}
         if isinstance(owner, linen.Module) and owner.scope is None:
             if params is None:
@@ -41,43 +41,42 @@ class Model:
             method = "__call__" if model is owner or model.__name__ == "apply" else model.__name__
             model = owner.apply if method == "__call__" else functools.partial(owner.apply, method=method)
             self.signature = getattr(owner, method), 0
-        elif is_nnx(owner, "Module"):
+        elif is_nnx(owner, "Module") or is_keras(model):
             if params is not None:
-                raise GraphError("an NNX module holds its own weights, so it takes no params=.")
-            method, params = "__call__" if model is owner else model.__name__, owner
-            model = lambda module, *args, **kwargs: getattr(module, method)(*args, **kwargs)  # noqa: E731
+                raise GraphError(f"{self.name} holds its own weights, so it takes no params=.")
+            params = owner
+            model = functools.partial(_call_method, "__call__" if model is owner else model.__name__)
         elif isinstance(model, type) or not callable(model):
-            raise GraphError(f"trace takes a function, or an instance of a Flax module, not {model!r}.")
+            raise GraphError(f"trace takes a function, or an instance of a model's class, not {model!r}.")
         else:
             self._enclose(enclosed_weights(model))
             if params is None and (modules := enclosed_modules(model)):
                 # They are traced as copies, since Flax lets no call change a module from outside the trace.
                 params = next(iter(modules.values())) if len(modules) == 1 else nnx().Dict(modules)
                 model = functools.partial(_call_with_modules, model, list(modules))
-        self._function, self._takes_params = model, params is not None
-        self._graphdef: Any
-        self._graphdef, tree = nnx().split(params) if is_nnx(params, "Module") else (None, params)
-        self._names = leaf_names(tree)
-        self._leaves, self._treedef = jax.tree.flatten(tree)
-        self.weights = {name: leaf for name, leaf in zip(self._names, self._leaves) if name}
+        self._function = model
+        self._params = params
+        self.weights = named_weights(params)
 
     def call(self, weights: Mapping[str, Any], args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        """The model's outputs, and the weights as the call leaves them."""
-        params = jax.tree.unflatten(
-            self._treedef, [weights[name] if name else leaf for name, leaf in zip(self._names, self._leaves)]
-        )
-        paths = {}
-        if self._graphdef is not None:
-            params = nnx().merge(self._graphdef, params)
-            # NNX keeps no record of which module is running, so the modules of this copy are made to.
-            for path, module in nnx().iter_modules(params):
-                if path and callable(module):
-                    paths[id(module)] = path
-                    object.__setattr__(module, "__class__", _scoped(module.__class__))
-        with _setting(paths), linen.intercept_methods(self._intercept):
-            outputs = self._function(*[params] * self._takes_params, *args, **kwargs)
-        after = named_weights(params) if self._graphdef is not None else {}
+        """The model's outputs with these weights, and those of them that the call changes."""
+        with linen.intercept_methods(self._intercept):
+            if self._params is None:
+                return self._function(*args, **kwargs), {}
+            if is_keras(self._params):
+                outputs, after = call_keras(self._params, weights, args, kwargs)
+            elif is_nnx(self._params, "Module"):
+                module = with_leaves(self._params, weights)
+                with _naming_scopes(module):
+                    outputs = self._function(module, *args, **kwargs)
+                after = named_weights(module)
+            else:
+                return self._function(with_leaves(self._params, weights), *args, **kwargs), {}
         return outputs, {name: value for name, value in after.items() if value is not weights.get(name, value)}
+
+    def is_cache(self, name: str) -> bool:
+        """Whether a weight is state that an NNX module changes in inference too."""
+        return is_nnx(self._params, "Module") and name in named_weights(nnx().state(self._params, nnx().Cache))
 
     def enclosed(self, constant: Any) -> tuple[str, Any] | None:
         """The name and the array of a jaxpr's constant, if it is a weight that the function closes over."""
@@ -94,11 +93,15 @@ class Model:
             frozen = module.use_running_average or kwargs.get("use_running_average") or any(args[1:2])
             if not frozen:
                 raise GraphError(f"batch norm {'/'.join(module.path)!r} is in training mode. {INFERENCE_ADVICE}")
-        if not module.path and not self._takes_params:
+        if not module.path and self._params is None:
             found = named_weights(module.variables).items()
             self._enclose({name: x for name, x in found if not isinstance(x, jax.core.Tracer) and not self.enclosed(x)})
         with module_scope(module.path):
             return method(*args, **kwargs)
+
+
+def _call_method(method: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(module, method)(*args, **kwargs)
 
 
 def _call_with_modules(function: Any, names: list[str], copies: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -107,6 +110,8 @@ def _call_with_modules(function: Any, names: list[str], copies: Any, /, *args: A
 
 @functools.cache
 def _scoped(cls: Any) -> type:
+    """A subclass of an NNX module whose calls run in the scope of the module's path."""
+
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         path = _module_paths.get({}).get(id(self))
         with module_scope(path) if path else contextlib.nullcontext():
@@ -117,7 +122,13 @@ def _scoped(cls: Any) -> type:
 
 
 @contextlib.contextmanager
-def _setting(paths: Mapping[int, tuple[Any, ...]]) -> Iterator[None]:
+def _naming_scopes(root: Any) -> Iterator[None]:
+    """NNX keeps no record of which module is running, so the modules of `root`, which is a copy, are made to."""
+    paths = {}
+    for path, module in nnx().iter_modules(root):
+        if path and callable(module):
+            paths[id(module)] = path
+            object.__setattr__(module, "__class__", _scoped(module.__class__))
     token = _module_paths.set(paths)
     try:
         yield

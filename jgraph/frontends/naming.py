@@ -5,8 +5,23 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+from flax import linen
 
+from jgraph.frontends.nnx_access import is_nnx
 from jgraph.ir import Graph, Node
+
+
+def leaves_with_path(tree: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    """JAX's function of this name, without the attribute under which one of Flax's boxes holds its array."""
+
+    def is_box(node: Any) -> bool:
+        return is_nnx(node, "Variable") or isinstance(node, linen.meta.AxisMetadata)
+
+    return [
+        ((*path, *inner[1:]), leaf)
+        for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_box)
+        for inner, leaf in jax.tree.leaves_with_path(node)
+    ]
 
 
 def path_name(path: tuple[Any, ...]) -> str:

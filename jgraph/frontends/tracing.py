@@ -13,11 +13,13 @@ from flax import linen
 
 from jgraph import ops
 from jgraph.errors import Error, GraphError
+from jgraph.frontends.advice import INFERENCE_ADVICE, LINEN_STATE_ADVICE, NNX_STATE_ADVICE
 from jgraph.frontends.examples import Axes, Examples, Shapes, tree_name
 from jgraph.frontends.jaxpr.emitter import Emitter, Value, declared
 from jgraph.frontends.jaxpr.special import without_cancellation
 from jgraph.frontends.jaxpr.translator import Translator
-from jgraph.frontends.models import INFERENCE_ADVICE, Model
+from jgraph.frontends.models import Model
+from jgraph.frontends.naming import leaves_with_path
 from jgraph.frontends.nnx_access import is_nnx
 from jgraph.frontends.structure import structure_metadata
 from jgraph.frontends.traced_names import name_nodes
@@ -42,16 +44,25 @@ class Trace:
 def trace(model: Any, /, *examples: Any, params: Any = None, dynamic: Any = None, **keywords: Any) -> Graph:
     """The graph of what a model computes for inference.
 
-    >>> print(*trace(lambda x: x * jax.nn.sigmoid(x), jax.numpy.zeros((1, 4))).nodes)
-    node 'silu' (Silu)
-
     Args:
-        model: An NNX module or one of its methods, a Linen module, or any function that JAX can trace.
+        model: An NNX module or one of its methods, a Linen module, a Keras model, or any function that JAX can trace.
         examples: Its arguments. The arrays in them, at any depth, become inputs; the rest stay fixed.
         params: Its weights, if it takes them as its first argument as Linen's `apply` does.
         dynamic: The sizes that may vary, as names by axis, or as those by input name: `{0: "batch", 1: "sequence"}`.
             False fixes all of them. By default the batch varies, if the model's code allows.
         keywords: Its keyword arguments, such as `train=False`. Arrays become inputs.
+
+    Returns:
+        A graph whose layers and weights are named by their paths in the model. Where the model quantizes with fixed
+        scales, it has Quantize and Dequantize nodes and integer weights.
+
+    Raises:
+        jg.Error: JAX cannot trace the model, or the model draws random numbers or changes its own state.
+
+    Example:
+        >>> import jax, jgraph as jg
+        >>> print(*jg.trace(lambda x: x * jax.nn.sigmoid(x), jax.numpy.zeros((1, 4))).nodes)
+        node 'silu' (Silu)
     """
     if params is None and len(examples) + len(keywords) > 1 and examples and _holds_weights(model, examples[0]):
         params, examples = examples[0], examples[1:]
@@ -108,12 +119,15 @@ def _trace(model: Model, examples: Examples, axes: Axes) -> Trace:
     except Error:
         raise
     except TRAINING_ERRORS as error:
-        closed_over = " Or pass the NNX module that it uses as params=."
-        advice = INFERENCE_ADVICE + closed_over * isinstance(error, flax.errors.TraceContextError)
+        if 'collection "cache"' in str(error):
+            raise GraphError(f"{model.name} updates its cache as it runs. {LINEN_STATE_ADVICE}") from error
+        advice = INFERENCE_ADVICE
+        if isinstance(error, flax.errors.TraceContextError):
+            advice += " Or pass the NNX module that it uses as params=."
         raise GraphError(f"{model.name} seems to be in training mode: {_first_line(error)} {advice}") from error
     except Exception as error:
         given = ", ".join(f"{name}: {spec.dtype}{list(spec.shape)}" for name, spec in zip(examples.arrays, inputs))
-        advice = " If a size has a limit or a divisor, give it as 'size <= 512' or '32*size'." * bool(axes)
+        advice = " If a size has a limit or a divisor, give it as 'size <= 512' or '32*size'." if axes else ""
         raise GraphError(f"JAX cannot trace {model.name} on {given}: {_first_line(error)}{advice}") from error
     return Trace(jaxpr, shapes, outputs, sorted(changed))
 
@@ -121,7 +135,7 @@ def _trace(model: Model, examples: Examples, axes: Axes) -> Trace:
 def _to_graph(model: Model, examples: Examples, axes: Axes) -> Graph:
     traced, e = _trace(model, examples, axes), Emitter(model.name)
     e.symbols = traced.shapes.sources
-    outputs = [tree_name("", path, "y") for path, _ in jax.tree.leaves_with_path(traced.outputs)]
+    outputs = [tree_name("", path, "y") for path, _ in leaves_with_path(traced.outputs)]
     e.builder.reserve([*examples.arrays, *model.weights])
     outputs = [e.builder.fresh(name) for name in outputs]
     made: dict[int, Value] = {}
@@ -146,6 +160,8 @@ def _to_graph(model: Model, examples: Examples, axes: Axes) -> Graph:
     if None in results[: len(outputs)]:
         raise GraphError(f"{model.name} draws random numbers, as dropout does in training mode. {INFERENCE_ADVICE}")
     for name, value in zip(traced.changed, results[len(outputs) :]):
+        if model.is_cache(name):
+            raise GraphError(f"{model.name} updates its {name!r} as it runs. {NNX_STATE_ADVICE}")
         if value is None or not e.is_constant(value):
             raise GraphError(f"{model.name} changes its {name!r} as it runs, as in training mode. {INFERENCE_ADVICE}")
     if not outputs:
@@ -153,9 +169,9 @@ def _to_graph(model: Model, examples: Examples, axes: Axes) -> Graph:
     ends: dict[str, str] = {}
     for name, value in zip(outputs, results):
         tensor = e.full(value)
-        ends[tensor if e.builder.producer(tensor) and tensor not in ends else e.builder.add(ops.Identity(), tensor)] = (
-            name
-        )
+        if tensor in ends or not e.builder.producer(tensor):  # Each output needs a tensor of its own to give a name.
+            tensor = e.builder.add(ops.Identity(), tensor)
+        ends[tensor] = name
     graph = without_cancellation(e, recover_layers(e.builder.build(list(ends)), e.weights))
     graph = name_nodes(graph, e.scopes, e.weights, ends)
     metadata = unused_metadata(model.weights.keys() - graph.constants.keys())

@@ -1,16 +1,16 @@
 """A traced model's weights, by their paths."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-from flax import linen
 
 from jgraph.errors import GraphError, ShapeError, suggest
-from jgraph.frontends.naming import path_name
+from jgraph.frontends.keras_access import is_keras, keras_variables
+from jgraph.frontends.naming import leaves_with_path, path_name
 from jgraph.frontends.nnx_access import is_nnx, nnx
 from jgraph.ir import Graph
 
@@ -26,22 +26,32 @@ def is_array(value: Any) -> bool:
 
 def leaf_names(tree: Any) -> list[str | None]:
     """The name of each leaf that is a weight, in the order of `jax.tree.leaves`, and None for the others."""
-    paths: list[Any] = []
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
-        for inner, leaf in jax.tree.leaves_with_path(node):
-            wanted = is_array(leaf) and not is_nnx(node, "RngState")
-            paths.append((*path, *inner[1:]) if wanted else None)
-    short = [
-        path and [key for key in path[:-1] if path_name((key,)) not in COLLECTIONS] + [*path[-1:]] for path in paths
-    ]
-    names = [None if path is None else path_name(tuple(path)) or "params" for path in short]
-    distinct = len(set(filter(None, names))) == sum(name is not None for name in names)
-    return names if distinct else [path and path_name(path) for path in paths]
+    # A random generator's counter is an array too, but no weight.
+    masked = jax.tree.map(_without_random_state, tree, is_leaf=lambda node: is_nnx(node, "RngState"))
+    paths = [path if is_array(leaf) else None for path, leaf in leaves_with_path(masked)]
+    short = [None if path is None else _short_name(path) for path in paths]
+    if len(set(short) - {None}) == len(short) - short.count(None):
+        return short
+    return [None if path is None else path_name(path) for path in paths]
 
 
 def named_weights(tree: Any) -> dict[str, Any]:
+    """The arrays of a pytree, an NNX module or a Keras model, by name."""
+    if is_keras(tree):
+        return {name: variable.value for name, variable in keras_variables(tree).items()}
     tree = nnx().state(tree) if is_nnx(tree, "Module") else tree
     return {name: leaf for name, leaf in zip(leaf_names(tree), jax.tree.leaves(tree), strict=True) if name}
+
+
+def with_leaves(tree: Any, weights: Mapping[str, Any]) -> Any:
+    """A copy of a pytree or an NNX module, with new values for some of its `named_weights`."""
+    if is_nnx(tree, "Module"):
+        graphdef, state = nnx().split(tree)
+        return nnx().merge(graphdef, with_leaves(state, weights))
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(
+        structure, [weights.get(name or "", leaf) for name, leaf in zip(leaf_names(tree), leaves)]
+    )
 
 
 def unused_metadata(names: Iterable[str]) -> dict[str, str]:
@@ -53,7 +63,20 @@ def with_weights(graph: Graph, weights: Any) -> Graph:
 
     Args:
         graph: A graph from `trace`, a Stream or a file.
-        weights: The NNX module or its state, Linen's variables, or any pytree whose paths are names of constants.
+        weights: The NNX module or its state, Linen's variables, a Keras or Equinox model, Haiku's parameters, or any
+            pytree whose paths are names of constants.
+
+    Returns:
+        A new graph.
+
+    Raises:
+        jg.Error: The graph is quantized, or has no weight of a given name and shape.
+
+    Example:
+        >>> import jgraph as jg, numpy as np
+        >>> graph = jg.trace(lambda params, x: x * params["gain"], np.ones((1, 2)), params={"gain": np.ones(2)})
+        >>> jg.compile(jg.with_weights(graph, {"gain": np.array([2, 3])}))(np.ones((1, 2))).tolist()
+        [[2.0, 3.0]]
     """
     if not isinstance(graph, Graph):
         raise GraphError(f"with_weights takes a Graph and then the weights, not a {type(graph).__name__}.")
@@ -76,6 +99,10 @@ def with_weights(graph: Graph, weights: Any) -> Graph:
     return replace(graph, constants=constants)
 
 
-def _is_box(node: Any) -> bool:
-    """Whether a node wraps an array under an attribute that does not belong in its name."""
-    return is_nnx(node, "Variable") or isinstance(node, linen.meta.AxisMetadata)
+def _without_random_state(node: Any) -> Any:
+    return jax.tree.map(lambda _: 0, node) if is_nnx(node, "RngState") else node
+
+
+def _short_name(path: tuple[Any, ...]) -> str:
+    modules = [key for key in path[:-1] if path_name((key,)) not in COLLECTIONS]
+    return path_name((*modules, *path[-1:])) or "params"
