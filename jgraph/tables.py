@@ -50,6 +50,11 @@ def shorten(text: object, length: int = 44) -> str:
     return text if len(text) <= length else "…" + text[-length:]
 
 
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, as in "1 layer" and "1,024 layers"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def show(value: Any) -> str:
     """A cell's value as text."""
     if value is None:

@@ -1,21 +1,21 @@
 """Batches, cut from whole arrays or taken as the user made them."""
 
 import math
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from jgraph.data.files import StoredArray
 from jgraph.data.fitting import Inputs, by_name, check_shape, convert, to_numpy
-from jgraph.data.folders import ImageRows
+from jgraph.data.rows import Rows
 from jgraph.data.spool import Spool
 from jgraph.errors import DataError
 from jgraph.progress import track
+from jgraph.tables import counted
 
 DEFAULT_BATCH_SIZE = 16
 # Sixteen photos of 256 × 256. Larger samples go in smaller batches, since activations grow with them.
@@ -29,30 +29,57 @@ class Batch:
     """Checked inputs in their declared dtypes, for the samples numbered `start` to `start + size`.
 
     For a model with a fixed batch, a short batch is filled up by repeating its samples. `size` leaves those out.
+
+    Attributes:
+        inputs: An array for each of the model's inputs, by name.
+        labels: A label for each of the `size` samples, if the data has labels.
+        unrounded: For each input that takes integer codes, the real values that the codes were rounded from.
+
+    Example:
+        >>> import numpy as np
+        >>> batch = Batch({"x": np.array([7, 8])}, labels=None, start=0, size=2).filled(3)
+        >>> batch.inputs["x"].tolist(), batch.trim(batch.inputs["x"]).tolist()
+        ([7, 8, 7], [7, 8])
     """
 
     inputs: dict[str, np.ndarray]
     labels: np.ndarray | None
     start: int
     size: int
+    unrounded: dict[str, np.ndarray] = field(default_factory=dict)
 
     def filled(self, rows: int) -> "Batch":
         """With its samples repeated until there are so many rows."""
-        if rows == self.size:
+        if rows == _count(self.inputs):
             return self
-        return replace(self, inputs={name: x[np.arange(rows) % self.size] for name, x in self.inputs.items()})
+        return self.map(lambda array: array[np.arange(rows) % self.size])
 
     def trim(self, values: np.ndarray) -> np.ndarray:
         """An input or a result without the rows that only filled the batch."""
         return values[: self.size] if values.shape[:1] == (_count(self.inputs),) else values
 
+    def map(self, function: Callable[[Any], Any]) -> "Batch":
+        """With a function applied to each input."""
+        inputs = {name: function(array) for name, array in self.inputs.items()}
+        unrounded = {name: function(array) for name, array in self.unrounded.items()}
+        return replace(self, inputs=inputs, unrounded=unrounded)
+
 
 class Batches(ABC):
-    """Data that can be gone through any number of times, always with the same batches.
+    """Data that can be gone through any number of times, by any number of threads, always with the same batches.
+
+    `jg.data.batches` makes one.
 
     Attributes:
         inputs: The descriptors that every batch fits.
         classes: The class names that the labels number, where they were given by name.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 4)) << jg.layers.Relu()).build()
+        >>> data = jg.data.batches(graph, np.ones((40, 4)))
+        >>> data.samples, len(data), data.spread(10).samples
+        (40, 3, 10)
     """
 
     inputs: Inputs
@@ -70,41 +97,62 @@ class Batches(ABC):
         """How many samples there are."""
 
     @abstractmethod
-    def resized(self, batch_size: int) -> "Batches":
+    def resized(self, batch_size: int | None) -> "Batches":
         """The same data in batches of this size. Ready batches, and a model's fixed batch, stay as they are."""
 
     @abstractmethod
+    def select(self, numbers: Sequence[int] | np.ndarray) -> "Batches":
+        """The samples with these numbers, in the data's order, and numbered from 0 again. Others are not decoded.
+
+        A ready batch with a scalar or state input cannot be cut, so it is taken whole if any of its samples is.
+        """
+
+    def spread(self, count: int) -> "Batches":
+        """At most so many samples, drawn evenly from all the data."""
+        return self if count >= self.samples else self.select(evenly(count, self.samples))
+
     def once(self, description: str) -> Iterator[Batch]:
-        """A last pass, with a progress bar, that keeps nothing for another."""
+        """A pass with a progress bar, by a caller that makes no other."""
+        return track(self, description)
 
 
 class SlicedBatches(Batches):
     """Batches cut from arrays that hold samples along axis 0, in memory or not."""
 
-    def __init__(self, inputs: Inputs, arrays: Mapping[str, Any], labels: Any, batch_size: int | None) -> None:
-        self.inputs, self._arrays, self._labels = inputs, arrays, labels
+    def __init__(
+        self,
+        inputs: Inputs,
+        arrays: Mapping[str, Rows],
+        labels: Rows | None,
+        batch_size: int | None = None,
+        classes: tuple[str, ...] | None = None,
+        numbers: np.ndarray | None = None,
+    ) -> None:
+        self.inputs = inputs
+        self.classes = classes
+        self._arrays = arrays
+        self._labels = labels
         for name, array in arrays.items():
-            if tuple(array.shape[:1]) == (0,):
+            if array.shape[:1] == (0,):
                 raise DataError(EMPTY)
-            check_shape(name, inputs[name], tuple(array.shape), start=1)
-            self.classes = array.classes if isinstance(array, ImageRows) and labels is array.labels else None
+            check_shape(name, inputs[name], array.shape, start=1)
         if len({array.shape[0] for array in arrays.values()}) > 1:
             counts = ", ".join(f"{array.shape[0]} for {name!r}" for name, array in arrays.items())
             raise DataError(
                 f"the inputs have unlike numbers of samples: {counts}. If axis 0 does not count samples, "
                 "pass a list of ready batches."
             )
-        _check_labels(labels, self.samples)
-        values = sum(math.prod(array.shape[1:]) for array in arrays.values())
-        default = min(DEFAULT_BATCH_SIZE, 2 ** max(0, (BATCH_VALUES // max(values, 1)).bit_length() - 1))
-        self.batch_size = fixed_batch(inputs) or batch_size or default
+        stored = next(iter(arrays.values())).shape[0]
+        _check_labels(labels, stored)
+        self._numbers = np.arange(stored) if numbers is None else numbers
+        self.batch_size = fixed_batch(inputs) or batch_size or _default_batch_size(inputs, arrays)
 
     @property
     def samples(self) -> int:
-        return next(iter(self._arrays.values())).shape[0]
+        return len(self._numbers)
 
     def __len__(self) -> int:
-        return -(-self.samples // self.batch_size)
+        return math.ceil(self.samples / self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
         return self._cut(keep=True)
@@ -112,15 +160,22 @@ class SlicedBatches(Batches):
     def once(self, description: str) -> Iterator[Batch]:
         return track(self._cut(keep=False), description, len(self))
 
-    def resized(self, batch_size: int) -> Batches:
-        return SlicedBatches(self.inputs, self._arrays, self._labels, batch_size)
+    def resized(self, batch_size: int | None) -> Batches:
+        if batch_size is None:
+            return self
+        return SlicedBatches(self.inputs, self._arrays, self._labels, batch_size, self.classes, self._numbers)
+
+    def select(self, numbers: Sequence[int] | np.ndarray) -> Batches:
+        chosen = self._numbers[_sample_numbers(numbers, self.samples)]
+        return SlicedBatches(self.inputs, self._arrays, self._labels, self.batch_size, self.classes, chosen)
 
     def _cut(self, keep: bool) -> Iterator[Batch]:
-        rows = self.batch_size
-        columns = [chunks(array, rows, keep) for array in self._arrays.values()]
-        all_labels = repeat(None) if self._labels is None else chunks(self._labels, rows)
-        for start, labels, *arrays in zip(range(0, self.samples, rows), all_labels, *columns):
-            yield from _checked(self.inputs, dict(zip(self._arrays, arrays)), labels, start)
+        starts = range(0, self.samples, self.batch_size)
+        groups = [self._numbers[start : start + self.batch_size] for start in starts]
+        columns = [array.read(groups, keep) for array in self._arrays.values()]
+        all_labels = repeat(None) if self._labels is None else self._labels.read(groups, keep)
+        for start, numbers, labels, *arrays in zip(starts, groups, all_labels, *columns):
+            yield from _checked(self.inputs, dict(zip(self._arrays, arrays)), labels, start, numbers)
 
 
 class ReadyBatches(Batches):
@@ -129,49 +184,69 @@ class ReadyBatches(Batches):
     Any source but a list is spooled before its first pass: a generator runs once, and a loader may shuffle.
     """
 
-    def __init__(self, inputs: Inputs, items: Iterable[Any], labels: Any) -> None:
-        self.inputs, self._items = inputs, items
-        self._labels = None if labels is None else to_numpy(labels)
+    def __init__(self, inputs: Inputs, items: Iterable[Any], labels: np.ndarray | None = None) -> None:
+        self.inputs = inputs
+        self._items = items
+        self._labels = labels
         self._spool = None if isinstance(items, list | tuple) else Spool()
+        self._lock = threading.Lock()
+        self._entries: list[Batch] | None = None
+        self._used_up = False
+        self._failure = ""
+        self._reused = False
 
     @property
     def samples(self) -> int:
-        return self._index[-1].start + self._index[-1].size
+        last = self._index()[-1]
+        return last.start + last.size
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self._index())
 
     def __iter__(self) -> Iterator[Batch]:
         if self._spool is None:
             yield from self._read()
             return
-        for entry in self._index:
-            yield self._exchange(entry, self._spool.get)
+        for entry in self._index():
+            yield _with_labels(entry, self._spool.get)
 
     def once(self, description: str) -> Iterator[Batch]:
-        known = self._spool is None or "_index" in vars(self)
-        return track(self, description) if known else track(self._read(), description)
+        if self._spool is None or self._entries is not None or self._reused:
+            return track(self, description)
+        return track(self._read(), description)
 
-    def resized(self, batch_size: int) -> Batches:
+    def resized(self, batch_size: int | None) -> Batches:
+        self._reused = True  # Only a user who holds this object passes it in again, and may do so once more.
         return self
 
-    @cached_property
+    def select(self, numbers: Sequence[int] | np.ndarray) -> Batches:
+        chosen = np.zeros(self.samples, bool)
+        chosen[_sample_numbers(numbers, self.samples)] = True
+        parts = (_some_samples(batch, np.flatnonzero(chosen[batch.start :][: batch.size])) for batch in self)
+        selection = ReadyBatches(self.inputs, filter(None, parts))
+        selection.classes = self.classes
+        return selection.resized(None)
+
     def _index(self) -> list[Batch]:
         """The batches without their arrays, but with tickets for them if they are spooled."""
-        put = self._spool.put if self._spool else lambda array: None
-        return [self._exchange(batch, put) for batch in track(self._read(), "Reading the data")]
-
-    @staticmethod
-    def _exchange(batch: Batch, function: Any) -> Batch:
-        plain = batch.labels is None or batch.labels.dtype.hasobject
-        inputs = {name: function(value) for name, value in batch.inputs.items()}
-        return replace(batch, inputs=inputs, labels=batch.labels if plain else function(batch.labels))
+        with self._lock:
+            if self._entries is None:
+                put = self._spool.put if self._spool else lambda array: None
+                try:
+                    self._entries = [_with_labels(batch, put) for batch in track(self._read(), "Reading the data")]
+                except Exception as error:
+                    self._failure = self._failure or f" Its first reading failed: {error}"
+                    raise
+            return self._entries
 
     def _read(self) -> Iterator[Batch]:
+        if self._used_up:
+            raise DataError(f"the data is an iterator that has been read from, so samples are missing.{self._failure}")
+        self._used_up = isinstance(self._items, Iterator)
         start = 0
         for item in self._items:
             if isinstance(item, Batch):
-                item = {name: item.trim(x) for name, x in item.inputs.items()}, item.labels
+                item = {name: item.trim(x) for name, x in (item.inputs | item.unrounded).items()}, item.labels
             named, labels = by_name(self.inputs, item)
             arrays = {name: to_numpy(value) for name, value in named.items()}
             size = _count(arrays)
@@ -179,11 +254,18 @@ class ReadyBatches(Batches):
                 _check_labels(self._labels, start + size, at_least=True)
                 labels = self._labels[start : start + size]
             if size:
-                yield from _checked(self.inputs, arrays, None if labels is None else to_numpy(labels), start)
+                labels = None if labels is None else to_numpy(labels)
+                yield from _checked(self.inputs, arrays, labels, start, np.arange(start, start + size))
             start += size
         if not start:
-            raise DataError(EMPTY + " An iterator is empty once it has been used." * isinstance(self._items, Iterator))
+            raise DataError(f"{EMPTY} An iterator is empty once it has been used." if self._used_up else EMPTY)
         _check_labels(self._labels, start)
+
+
+def evenly(count: int, total: int) -> np.ndarray:
+    """The numbers of `count` of `total` samples: the middle one of each of so many equal stretches."""
+    count = min(count, total)
+    return (2 * np.arange(count) + 1) * total // (2 * count)
 
 
 def fixed_batch(inputs: Inputs) -> int | None:
@@ -193,38 +275,68 @@ def fixed_batch(inputs: Inputs) -> int | None:
     return fixed[0] if len(fixed) == 1 and (fixed == [1] or len(sizes) == 1) else None
 
 
-def chunks(array: Any, rows: int, keep: bool = False) -> Iterator[np.ndarray]:
-    """Any kind of array as NumPy arrays of so many rows. `keep` says that another pass may follow."""
-    if isinstance(array, ImageRows):
-        return array.chunks(rows, keep)
-    if isinstance(array, StoredArray):
-        return array.chunks(rows)
-    return (to_numpy(array[start : start + rows]) for start in range(0, array.shape[0], rows))
+def _default_batch_size(inputs: Inputs, arrays: Mapping[str, Rows]) -> int:
+    """A power of two, so that few sizes are ever compiled."""
+    values = sum(math.prod(array.shape[1:]) for array in arrays.values())
+    if inputs.tokens.ids:
+        values = max(values, arrays[inputs.tokens.ids].shape[1] * inputs.widest_output)
+    fitting = max(BATCH_VALUES // max(values, 1), 1)
+    return min(DEFAULT_BATCH_SIZE, 2 ** int(math.log2(fitting)))
+
+
+def _sample_numbers(numbers: Sequence[int] | np.ndarray, samples: int) -> np.ndarray:
+    chosen = np.unique(numbers)
+    if not chosen.size or chosen.dtype.kind not in "iu" or chosen[0] < 0 or chosen[-1] >= samples:
+        raise DataError(f"choose at least one sample, by whole numbers from 0 to {samples - 1}.")
+    return chosen
+
+
+def _some_samples(batch: Batch, rows: np.ndarray) -> Batch | None:
+    if not rows.size:
+        return None
+    if len({array.shape[:1] for array in batch.inputs.values()}) > 1 or rows.size == batch.size:
+        return batch
+    labels = None if batch.labels is None else batch.labels[rows]
+    return replace(batch.map(lambda array: array[rows]), labels=labels, size=rows.size)
+
+
+def _with_labels(batch: Batch, function: Callable[[Any], Any]) -> Batch:
+    """`Batch.map`, of the labels too. Labels that are Python objects cannot be spooled, and stay in memory."""
+    if batch.labels is None or batch.labels.dtype.hasobject:
+        return batch.map(function)
+    return replace(batch.map(function), labels=function(batch.labels))
 
 
 def _count(arrays: Mapping[str, np.ndarray]) -> int:
     return next((len(array) for array in arrays.values() if array.ndim), 1)
 
 
-def _check_labels(labels: Any, samples: int, at_least: bool = False) -> None:
-    count = samples if labels is None else labels.shape[0] if labels.shape else 0
+def _check_labels(labels: Rows | np.ndarray | None, samples: int, at_least: bool = False) -> None:
+    if labels is None:
+        return
+    count = labels.shape[0] if labels.shape else 0
     if count < samples or (count > samples and not at_least):
-        raise DataError(f"there are {count} labels for {'at least ' * at_least}{samples} samples.")
+        bound = "at least " if at_least else ""
+        raise DataError(f"there are {counted(count, 'label')} for {bound}{counted(samples, 'sample')}.")
 
 
-def _checked(inputs: Inputs, arrays: dict[str, np.ndarray], labels: np.ndarray | None, start: int) -> Iterator[Batch]:
-    """One batch, or several where the model's fixed batch is smaller."""
-    size, fixed = _count(arrays), fixed_batch(inputs)
+def _checked(
+    inputs: Inputs, arrays: dict[str, np.ndarray], labels: np.ndarray | None, start: int, numbers: np.ndarray
+) -> Iterator[Batch]:
+    """One batch, or several where the model's fixed batch is smaller. Errors name the samples by `numbers`."""
+    size = len(numbers)
+    fixed = fixed_batch(inputs)
     if fixed == size or any(array.shape[:1] != (size,) for array in arrays.values()):
         fixed = None
     for name, array in arrays.items():
         check_shape(name, inputs[name], array.shape, start=1 if fixed else 0)
-    arrays = {name: convert(name, inputs, array, start, size) for name, array in arrays.items()}
-    labels = None if labels is None else np.atleast_1d(labels)
-    if not fixed:
-        yield Batch(arrays, labels, start, size)
-        return
-    for offset in range(0, size, fixed):
-        rows = slice(offset, min(offset + fixed, size))
-        piece = {name: array[rows] for name, array in arrays.items()}
-        yield Batch(piece, None if labels is None else labels[rows], start + offset, rows.stop - offset).filled(fixed)
+    converted = {name: convert(name, inputs, array, numbers) for name, array in arrays.items()}
+    unrounded = {name: array for name, array in arrays.items() if inputs.rounds(name, array.dtype)}
+    whole = Batch(converted, None if labels is None else np.atleast_1d(labels), start, size, unrounded)
+    for offset in range(0, size, fixed or size):
+        batch = whole
+        if fixed:
+            piece = _some_samples(whole, np.arange(offset, min(offset + fixed, size)))
+            assert piece is not None
+            batch = replace(piece, start=start + offset).filled(fixed)
+        yield replace(batch, inputs=inputs.tokens.complete(batch.inputs))

@@ -6,49 +6,57 @@ import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
+from jgraph.data.rows import Rows, joined, runs
 from jgraph.errors import FileError
 
 _DAMAGE = (ValueError, EOFError, SyntaxError, RuntimeError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
-class StoredArray:
+class StoredArray(Rows):
     """An array that stays on disk: a .npy file, or a member of a .npz file."""
 
     def __init__(self, path: Path, member: zipfile.ZipInfo | None = None) -> None:
-        self._path, self._member = path, member
+        self._path = path
+        self._member = member
         with self._open() as file:
             available = (member.file_size if member else path.stat().st_size) - file.tell()
             if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize > available:
                 raise EOFError("it is cut short")
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def whole(self) -> np.ndarray:
         with self._open() as file:
             return self._read(file, self.shape)
 
-    def chunks(self, rows: int) -> Iterator[np.ndarray]:
-        """The array in pieces of so many rows."""
+    def read(self, groups: Sequence[np.ndarray], keep: bool = False) -> Iterator[np.ndarray]:
         with self._open() as file:
             if self._fortran:
-                yield from self._strided_chunks(file, rows)
+                yield from self._read_strided(file, groups)
                 return
-            for start in range(0, self.shape[0], rows):
-                yield self._read(file, (min(rows, self.shape[0] - start), *self.shape[1:]))
+            origin = file.tell()
+            row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+            for numbers in groups:
+                parts = []
+                for run in runs(numbers):
+                    file.seek(origin + run.start * row_bytes)  # Only forwards, which a compressed member can do.
+                    parts.append(self._read(file, (run.stop - run.start, *self.shape[1:])))
+                yield joined(parts)
 
-    def _strided_chunks(self, file: IO[bytes], rows: int) -> Iterator[np.ndarray]:
+    def _read_strided(self, file: IO[bytes], groups: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
         # In column order a row is spread over the whole file, and a zip member cannot be mapped.
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(file, copy)
+            copy.flush()
             array = np.memmap(copy, self.dtype, "r", shape=self.shape, order="F")
-            for start in range(0, len(array), rows):
-                yield np.array(array[start : start + rows], order="C")
+            for numbers in groups:
+                yield np.array(array[numbers], order="C")
 
     def _read(self, file: IO[bytes], shape: tuple[int, ...]) -> np.ndarray:
         raw = file.read(math.prod(shape) * self.dtype.itemsize)
@@ -76,7 +84,10 @@ def open_arrays(path: Path) -> StoredArray | tuple[StoredArray, ...] | dict[str,
     if suffix == ".npy":
         return StoredArray(path)
     if suffix != ".npz":
-        raise FileError(f"{str(path)!r} is not a .npy file, a .npz file or a folder of images.")
+        raise FileError(
+            f"{str(path)!r} is not a .npy file, a .npz file or a folder of images. If it is text, name its tokenizer "
+            "with jg.data.Text or --tokenizer."
+        )
     with _reading(path), zipfile.ZipFile(path) as archive:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
     arrays = {member.filename.removesuffix(".npy"): StoredArray(path, member) for member in members}

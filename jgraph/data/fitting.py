@@ -5,20 +5,41 @@ from typing import Any
 
 import numpy as np
 
+from jgraph.data.tokens import TokenInputs
 from jgraph.errors import DataError, suggest
 from jgraph.ir import Descriptor, Graph
+from jgraph.numerics import Quantization, quantize
 from jgraph.numerics.arrays import is_float
 from jgraph.passes.masks import masked_tensors
+from jgraph.tables import counted
 
 LABEL_KEYS = ("labels", "label", "y")
 
 
 class Inputs(dict[str, Descriptor]):
-    """A model's inputs by name, and which of them may be attention masks."""
+    """A model's inputs by name.
+
+    Attributes:
+        masks: The inputs that may be attention masks, and so may hold -inf.
+        tokens: For a language model, the inputs that follow from its token ids.
+        required: The inputs that the data cannot leave out.
+        widest_output: The longest last axis of any output, such as a language model's vocabulary.
+    """
 
     def __init__(self, graph: Graph) -> None:
         super().__init__({name: graph.descriptors[name] for name in graph.inputs})
         self.masks = masked_tensors(graph).intersection(graph.inputs)
+        self.tokens = TokenInputs(self)
+        self.required = [name for name in self if name not in self.tokens.roles]
+        outputs = [graph.descriptors[name] for name in graph.outputs if name in graph.descriptors]
+        self.widest_output = max((found.shape[-1] for found in outputs if found.ndim > 2), default=1)
+
+    def rounds(self, name: str, dtype: np.dtype) -> bool:
+        """Whether the input takes integer codes, and data of this dtype holds the real values that they stand for."""
+        if self[name].quantization is None or dtype == self[name].dtype:
+            return False
+        # Bytes of the other sign are pixels. Wider integers are codes, as NumPy and Python make them by default.
+        return is_float(dtype) or (dtype.kind in "iu" and dtype.itemsize == 1)
 
 
 def to_numpy(value: Any) -> np.ndarray:
@@ -33,26 +54,40 @@ def to_numpy(value: Any) -> np.ndarray:
 
 
 def by_name(inputs: Inputs, item: Any) -> tuple[dict[str, Any], Any]:
-    """An array for each input, and the labels if there are any, from an array, a dict or a tuple such as (x, y)."""
+    """The inputs' arrays, and the labels if there are any, from an array, a dict or a tuple such as (x, y)."""
     if isinstance(item, Mapping):
-        for name in inputs:
-            if name not in item:
-                others = [str(key) for key in item if key not in inputs]
-                hint = f" {suggest(name, others)} Rename the right one to {name!r}." if others else ""
-                raise DataError(f"the data has no array for the input {name!r}.{hint}")
+        _check_names(inputs, item)
         labels = next((item[key] for key in LABEL_KEYS if key in item and key not in inputs), None)
-        return {name: item[name] for name in inputs}, labels
+        return {name: item[name] for name in inputs if name in item}, labels
     is_group = isinstance(item, tuple | list) and item and (isinstance(item[0], Mapping) or hasattr(item[0], "shape"))
     parts = list(item) if is_group else [item]
     if len(parts) <= 2 and isinstance(parts[0], Mapping):
         arrays, labels = by_name(inputs, parts[0])
         return arrays, parts[1] if len(parts) == 2 else labels
-    if len(parts) - len(inputs) not in (0, 1):
+    # After token ids, an array with one axis holds labels. One with two could be a mask as well.
+    extra = parts[len(inputs.required) :]
+    only_required = not extra or (len(extra) == 1 and len(getattr(extra[0], "shape", ())) < 2)
+    names = inputs.required if only_required else list(inputs)
+    if len(parts) - len(names) not in (0, 1):
         raise DataError(
-            f"the model takes {', '.join(map(repr, inputs))}, and the data has {len(parts)} unnamed "
-            f"array{'s' * (len(parts) > 1)}. Pass a dict with an array under each input's name."
+            f"the model takes {', '.join(map(repr, inputs.required))}, and the data has "
+            f"{counted(len(parts), 'unnamed array')}. Pass a dict with an array under each input's name."
         )
-    return dict(zip(inputs, parts)), parts[-1] if len(parts) > len(inputs) else None
+    return dict(zip(names, parts)), parts[-1] if len(parts) > len(names) else None
+
+
+def _check_names(inputs: Inputs, item: Mapping[Any, Any]) -> None:
+    others = [str(key) for key in item if key not in inputs]
+    needed = list(inputs.required)
+    # Ones in place of a misnamed mask would let the model read padding, and zeros would replace a part of a cache.
+    if any(key.lower() in ("mask", "masks") or "attention" in key.lower() for key in others):
+        needed += inputs.tokens.named("mask")
+    if any(name in item for name in inputs.tokens.named("cache")):
+        needed += inputs.tokens.named("cache")
+    for name in needed:
+        if name not in item:
+            hint = f" {suggest(name, others)} Rename the right one to {name!r}." if others else ""
+            raise DataError(f"the data has no array for the input {name!r}.{hint}")
 
 
 def fits(descriptor: Descriptor, shape: tuple[int, ...], start: int = 0) -> bool:
@@ -66,7 +101,8 @@ def check_shape(name: str, descriptor: Descriptor, shape: tuple[int, ...], start
     if fits(descriptor, shape, start):
         return
     hint = ""
-    last, ndim = len(shape) - 1, len(shape)
+    ndim = len(shape)
+    last = ndim - 1
     if fits(descriptor, (1, *shape), 1):
         hint = " The batch axis is missing: add it with x[None], or stack the samples with np.stack."
     elif ndim > 2 and fits(descriptor, (shape[0], shape[-1], *shape[1:-1]), 1):
@@ -82,20 +118,36 @@ def check_shape(name: str, descriptor: Descriptor, shape: tuple[int, ...], start
     raise DataError(f"the input {name!r} takes {descriptor}, and the data has shape {list(shape)}.{hint}")
 
 
-def convert(name: str, inputs: Inputs, array: np.ndarray, start: int, size: int) -> np.ndarray:
-    """The array in the input's dtype. It holds `size` samples from number `start` on, which errors name."""
-    descriptor, dtype = inputs[name], inputs[name].dtype
-    if array.dtype.kind not in "biuf" and not is_float(array.dtype) and array.dtype != dtype:
+def convert(name: str, inputs: Inputs, array: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """The array in the input's dtype. It holds the samples with these numbers, which errors name."""
+    descriptor = inputs[name]
+    if array.dtype.kind not in "biuf" and not is_float(array.dtype) and array.dtype != descriptor.dtype:
         raise DataError(f"the input {name!r} takes {descriptor}, and the data holds {array.dtype}, not real numbers.")
+    quantization = descriptor.quantization if inputs.rounds(name, array.dtype) else None
+    dtype = np.dtype(np.float32) if quantization else descriptor.dtype
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, copy=False)
     valid = np.isfinite(converted) if is_float(dtype) else converted == array
     if name in inputs.masks:
         valid |= converted == -np.inf
     if valid.all():
-        return converted
+        return _to_codes(name, converted, quantization) if quantization else converted
     index = np.unravel_index(np.argmin(valid), valid.shape)
-    sample = start + (int(index[0]) if array.shape[:1] == (size,) else 0)
+    sample = numbers[index[0] if array.shape[:1] == numbers.shape else 0]
     value = array[index]
     found = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"{value}, which {dtype} cannot hold,"
     raise DataError(f"the input {name!r} has {found} in sample {sample} (counting from 0). Fix or drop that sample.")
+
+
+def _to_codes(name: str, values: np.ndarray, quantization: Quantization) -> np.ndarray:
+    """Real values as an input's codes. Values that mostly lie far beyond the codes are in the wrong units."""
+    scale, zero_point = quantization.scale, quantization.zero_point
+    low, high = (np.array(quantization.format.bounds) - float(zero_point.mean())) * float(scale.max())
+    span = high - low
+    if values.size and np.mean((values < low - span) | (values > high + span)) > 0.5:
+        raise DataError(
+            f"the input {name!r} takes {zero_point.dtype} codes for values from {low:.4g} to {high:.4g}, and the data "
+            f"goes from {values.min():.4g} to {values.max():.4g}. Normalize it as the float model's data was, or pass "
+            f"the codes themselves as {zero_point.dtype}."
+        )
+    return quantize(values, scale, zero_point, axis=quantization.axis)

@@ -4,14 +4,18 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from jgraph.data.images import Preprocessing
 from jgraph.data.labels import number_classes, read_csv
+from jgraph.data.rows import Rows
 from jgraph.data.spool import Spool, Ticket
 from jgraph.errors import DataError, FileError
+from jgraph.formats.files import user_path
 from jgraph.ir import Graph
 
 # Pillow reads no HEIC by itself. Listing it makes that an error, where skipping it would lose photos quietly.
@@ -23,10 +27,17 @@ class ImageFolder:
     """The images in a folder and below it, in the order of their paths.
 
     Attributes:
+        path: The folder.
         preprocessing: By default, what the model's metadata asks for.
         labels: A CSV file of file names and classes. True takes the folder's labels.csv or else its class subfolders,
             if it has either. False takes none.
         classes: The class names in the model's order. By default, names are numbered in sorted order.
+
+    Example:
+        >>> import jgraph as jg
+        >>> photos = jg.data.ImageFolder("photos", jg.data.Preprocessing.imagenet(resize=256))
+        >>> photos.preprocessing.mean
+        (0.485, 0.456, 0.406)
     """
 
     path: str | os.PathLike
@@ -35,14 +46,14 @@ class ImageFolder:
     classes: Sequence[str] | None = None
 
 
-class ImageRows:
+class ImageRows(Rows):
     """A folder's images as one model's input. Crops are spooled, so that each image is decoded once."""
 
     labels: np.ndarray | None
     classes: tuple[str, ...] | None
 
     def __init__(self, folder: ImageFolder, graph: Graph) -> None:
-        root = Path(folder.path).expanduser()
+        root = user_path(folder.path)
         if not root.is_dir():
             raise FileError(f"there is no folder {str(root)!r}.")
         self.files = [path for path in _walk(root) if path.suffix.lower() in SUFFIXES]
@@ -57,23 +68,29 @@ class ImageRows:
                 "with Preprocessing.imagenet() for most classifiers."
             )
         self._preprocessing = preprocessing.fitted(graph.descriptors[graph.inputs[0]])
-        self.shape = (len(self.files), *self._preprocessing(self.files[0]).shape)
+        self.shape = (len(self.files), *self._preprocessing(Image.new("RGB", (1, 1))).shape)
         names = _class_names(root, self.files, folder.labels)
         self.labels, self.classes = number_classes(*names, folder.classes) if names else (None, None)
         self._spool = Spool()
-        self._tickets: dict[Path, Ticket] = {}
+        self._tickets: dict[int, Ticket] = {}
 
-    def chunks(self, rows: int, keep: bool) -> Iterator[np.ndarray]:
-        """The preprocessed images, so many at a time."""
-        for start in range(0, len(self.files), rows):
-            files = self.files[start : start + rows]
-            fresh = [path for path in files if path not in self._tickets]
-            with ThreadPoolExecutor() as pool:
-                crops = dict(zip(fresh, pool.map(self._preprocessing.crop, fresh)))
-            if keep:
-                self._tickets.update((path, self._spool.put(crop)) for path, crop in crops.items())
-            stack = [crops[path] if path in crops else self._spool.get(self._tickets[path]) for path in files]
-            yield self._preprocessing.normalize(np.stack(stack))
+    def read(self, groups: Sequence[np.ndarray], keep: bool = False) -> Iterator[np.ndarray]:
+        with ThreadPoolExecutor() as pool:
+            for numbers in groups:
+                crops = pool.map(self._crop, numbers.tolist(), repeat(keep))
+                yield self._preprocessing.normalize(np.stack(list(crops)))
+
+    def whole(self) -> np.ndarray:
+        (images,) = self.read([np.arange(len(self.files))])
+        return images
+
+    def _crop(self, number: int, keep: bool) -> np.ndarray:
+        if number in self._tickets:
+            return self._spool.get(self._tickets[number])
+        crop = self._preprocessing.crop(self.files[number])
+        if keep:
+            self._tickets[number] = self._spool.put(crop)
+        return crop
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -98,7 +115,7 @@ def _class_names(root: Path, files: list[Path], source: str | os.PathLike | bool
     entries = _entries(root)
     table = next((path for path in entries if path.name.lower() == "labels.csv"), None) if source is True else source
     if table:
-        return read_csv(Path(table).expanduser(), relative)
+        return read_csv(user_path(table), root, relative)
     subfolders = {path.name for path in entries if path.is_dir()}
     if all(len(path.parts) > 1 for path in relative) and (len(subfolders) > 1 or min(subfolders).isdecimal()):
         return [path.parts[0] for path in relative], subfolders

@@ -1,6 +1,9 @@
 """Keeps what can be read only once, or only slowly, in a temporary file."""
 
+import math
+import os
 import tempfile
+import threading
 import weakref
 from typing import NamedTuple
 
@@ -18,26 +21,29 @@ class Ticket(NamedTuple):
 
 
 class Spool:
-    """A temporary file of arrays, which goes when the spool does."""
+    """A temporary file of arrays, which is deleted with the spool. Threads may share one."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._lock = threading.Lock()  # The file has one position.
         weakref.finalize(self, self._file.close)
 
     def put(self, array: np.ndarray) -> Ticket:
+        """Stores a copy of an array."""
         try:
-            offset = self._file.seek(0, 2)
-            self._file.write(array.tobytes())
-            self._file.flush()
+            with self._lock:
+                offset = self._file.seek(0, os.SEEK_END)
+                np.ravel(array).view(np.uint8).tofile(self._file)
         except OSError as error:
             raise FileError(
-                f"cannot keep the data in {tempfile.gettempdir()!r} for a further pass: {error.strerror}. "
+                f"cannot keep the data in {tempfile.gettempdir()!r} for a further pass: {error.strerror or error}. "
                 "Use fewer samples, or point TMPDIR at a larger disk."
             ) from error
         return Ticket(offset, array.shape, array.dtype)
 
     def get(self, ticket: Ticket) -> np.ndarray:
-        array = np.empty(ticket.shape, ticket.dtype)
-        self._file.seek(ticket.offset)
-        self._file.readinto(array.reshape(-1).view(np.uint8).data)
-        return array
+        """The array that `put` stored."""
+        with self._lock:
+            self._file.seek(ticket.offset)
+            raw = np.fromfile(self._file, np.uint8, math.prod(ticket.shape) * ticket.dtype.itemsize)
+        return raw.view(ticket.dtype).reshape(ticket.shape)

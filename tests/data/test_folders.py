@@ -1,8 +1,9 @@
+import struct
 import unicodedata
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import jgraph as jg
 from jgraph.data import ImageFolder, Preprocessing, batches, images
@@ -40,7 +41,7 @@ def rotated_exif():
         ("alpha.png", Image.fromarray(PIXELS).convert("RGBA"), {}, PIXELS),
         ("grey.png", Image.fromarray(GREY[..., 0]), {}, GREY),
         ("grey alpha.png", Image.fromarray(GREY[..., 0]).convert("LA"), {}, GREY),
-        ("palette.png", Image.fromarray(GREY[..., 0]).convert("P"), {"transparency": b"\x80" * 9}, GREY),
+        ("palette.png", Image.fromarray(GREY[..., 0]).convert("P"), {"transparency": b"\xff" * 9}, GREY),
         ("16.png", Image.fromarray(GREY[..., 0].astype(np.uint16) * 257), {}, GREY),
         ("cmyk.JPG", Image.fromarray(PIXELS).convert("CMYK"), {"quality": 100}, PIXELS),
         ("turned.png", Image.fromarray(np.rot90(PIXELS)), {"exif": rotated_exif()}, PIXELS),
@@ -139,3 +140,119 @@ def test_an_unclear_labels_csv_is_refused(text, message, tmp_path):
     (folder_of(tmp_path, "a.png", "b.png") / "labels.csv").write_bytes(text)
     with pytest.raises(jg.Error, match=message):
         only_batch(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",file,label\n0,2.png,1\n1,0.png,2\n2,1.png,0\n",
+        ",file,label\n0,2,1\n1,0,2\n2,1,0\n",
+        ",name,kind\n0,2,1\n1,0,2\n2,1,0\n",
+        "id,image_id,label\n0,1,0\n1,2,1\n2,0,2\n",
+        "id,label,width\n0,2,8\n1,0,8\n2,1,8\n",
+        "label,id\n1,2\n2,0\n0,1\n",
+        "1,2.png\n2,0.png\n0,1.png\n",
+        "0,2\n1,0\n2,1\n",
+    ],
+)
+def test_row_numbers_and_labels_are_not_taken_for_numbered_images(text, tmp_path):
+    (folder_of(tmp_path, "0.png", "1.png", "2.png") / "labels.csv").write_text(text)
+    assert only_batch(tmp_path).labels.tolist() == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("train/0.png,0 train/1.png,1 val/0.png,2 val/1.png,3", [2, 3]),
+        ("/old/val/0.png,2 /old/val/1.png,3 /old/more/0.png,0", [2, 3]),
+        ("images/0.png,2 images/1.png,3", [2, 3]),
+        ("0.png,2 1.png,3 extra/1.png,0", [2, 3]),
+        ("train/0.png,0 train/1.png,1", None),
+        ("other/0.png,0 other/1.png,1", None),
+        ("val/0.png,0 more/1.png,1", None),
+        ("0,7.png,0 1,8.png,1", None),
+    ],
+)
+def test_rows_for_another_folder_label_nothing(rows, expected, tmp_path):
+    folder_of(tmp_path, "val/0.png", "val/1.png", "other/0.png", "other/1.png")
+    (tmp_path / "all.csv").write_text(rows.replace(" ", "\n"))
+    if expected:
+        assert only_batch(tmp_path / "val", labels=tmp_path / "all.csv").labels.tolist() == expected
+    else:
+        with pytest.raises(jg.Error, match=r"no label for|names none"):
+            only_batch(tmp_path / "val", labels=tmp_path / "all.csv")
+
+
+def test_capitals_do_not_split_a_class(tmp_path):
+    table = folder_of(tmp_path, "a.png", "b.png", "c.png") / "labels.csv"
+    table.write_text("a.png,Dog\nb.png,cat\nc.png,Cat\n")
+    assert only_batch(tmp_path).labels.tolist() == [1, 0, 0]
+    assert only_batch(tmp_path, classes=["DOG", "CAT"]).labels.tolist() == [0, 1, 1]
+    assert only_batch(tmp_path, classes=["dog", "Cat", "cat"]).labels.tolist() == [0, 2, 1]
+    with pytest.raises(jg.Error, match="'Dog' more than once"):
+        only_batch(tmp_path, classes=["Dog", "cat", "Dog"])
+    table.write_text("a.png,a\nb.png,A\nc.png,b\n")
+    assert only_batch(tmp_path).labels.tolist() == [1, 0, 2]
+
+
+def test_a_list_of_classes_must_be_as_long_as_the_models(tmp_path):
+    model = (jg.Stream((None, 8, 12, 3)) << jg.layers.GlobalAveragePool()).build()
+    photos = ImageFolder(folder_of(tmp_path, "r/1.png", "g/1.png"), RAW, classes=["name", "r", "g", "b"])
+    result = jg.evaluate(model, batches(model, photos).resized(1))
+    assert result.top1 is None
+    assert "4 classes" in result.remarks[0]
+
+
+def test_ink_on_transparency_and_deep_images(tmp_path):
+    read = Preprocessing(size=(1, 2), color="grey").crop
+    assert read(Image.fromarray(np.uint8([[[0, 255], [0, 0]]]))).ravel().tolist() == [0, 255]
+    assert read(Image.fromarray(np.uint8([[[255, 255], [255, 0]]]))).ravel().tolist() == [255, 0]
+    assert read(Image.fromarray(np.int32([[3, 250]]))).ravel().tolist() == [3, 250]
+    Image.fromarray(np.uint16([[257, 65535]])).save(tmp_path / "deep.pgm")
+    assert read(tmp_path / "deep.pgm").ravel().tolist() == [1, 255]
+    for values in (np.int32([[0, 2**20]]), np.uint16([[0, 200]]), np.float32([[0, 1]])):
+        Image.fromarray(values).save(tmp_path / "unknown.tif")
+        with pytest.raises(jg.Error, match=r"unknown\.tif"):
+            read(tmp_path / "unknown.tif")
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_equals_pillows(orientation, suffix, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(PIXELS[:, :8]).save(path := tmp_path / f"a.{suffix}", exif=exif, lossless=True)
+    with Image.open(path) as image:
+        np.testing.assert_array_equal(Preprocessing(size=8).crop(path), ImageOps.exif_transpose(image))
+
+
+def test_exif_that_pillow_cannot_write_back_is_still_read(tmp_path):
+    entries = struct.pack("<HHIHH", 0x112, 3, 1, 3, 0) + struct.pack("<HHI4s", 0x11B, 2, 3, b"96\0\0")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    Image.fromarray(np.rot90(GREY, 2)).save(tmp_path / "a.jpg", exif=exif, quality=100)
+    np.testing.assert_allclose(Preprocessing(size=(8, 12)).crop(tmp_path / "a.jpg"), GREY, atol=2)
+
+
+def test_a_thin_image_is_not_enlarged_whole(monkeypatch):
+    image = Image.fromarray(np.tile(PIXELS[:2], (1, 20, 1)))
+    expected = np.asarray(image.resize((960, 8), Image.Resampling.BICUBIC))[:, 476:484]
+    sizes, resize = [], Image.Image.resize
+    monkeypatch.setattr(Image.Image, "resize", lambda *given, **box: sizes.append(given[1]) or resize(*given, **box))
+    np.testing.assert_allclose(Preprocessing(size=8).crop(image), expected, atol=1)
+    assert sizes == [(8, 8)]
+
+
+@pytest.mark.parametrize(("top_left", "top"), [(False, 2), (True, 0)])
+def test_letterboxing_keeps_the_whole_image(top_left, top):
+    expected = np.full((12, 12, 3), 114)
+    expected[top : top + 8] = PIXELS
+    doubled = Image.fromarray(PIXELS.repeat(2, 0).repeat(2, 1))
+    found = Preprocessing(size=12, letterbox=True, top_left=top_left, interpolation="nearest").crop(doubled)
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_selection_decodes_only_its_own_images(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (folder_of(tmp_path / "photos", "0/a.png", "1/b.png", "2/c.png") / "0/a.png").write_text("damaged")
+    (batch,) = batches(MODEL, ImageFolder("~/photos", RAW)).select([1, 2])
+    assert batch.labels.tolist() == [1, 2]

@@ -1,4 +1,5 @@
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 
 import jgraph as jg
 from jgraph.data import batches
+from jgraph.numerics import Quantization
 from tests.data.models import taking
 
 X = np.random.default_rng(0).normal(size=(37, 3, 4, 5))
@@ -193,3 +195,47 @@ def test_memory_does_not_grow_with_the_data(save, tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < x.nbytes / 10
+
+
+@pytest.mark.parametrize("fixed", ["N", 8])
+@pytest.mark.parametrize("form", [*FORMS, *LABELLED_FORMS])
+def test_every_form_gives_the_samples_that_are_selected(form, fixed, tmp_path):
+    source = (FORMS | LABELLED_FORMS)[form](tmp_path)
+    data = batches(taking(x=(fixed, 3, 4, 5)), source, labels=Y if form in FORMS else None)
+    for chosen, rows in ((data.select([36, 1, 2, 20]), [1, 2, 20, 36]), (data.spread(9).spread(3), [6, 18, 30])):
+        assert chosen.samples == len(rows)
+        np.testing.assert_array_equal(joined(chosen), X[rows].astype(np.float32))
+        assert np.concatenate([batch.labels for batch in chosen]).tolist() == rows
+
+
+def test_an_iterator_that_failed_never_gives_only_its_rest():
+    data = batches(MODEL, iter([X, poisoned(np.nan, 2), X]))
+    for _ in range(3):
+        with pytest.raises(jg.Error, match="NaN in sample 39"):
+            list(data)
+    abandoned = batches(MODEL, loader())
+    next(abandoned.once("Testing"))
+    with pytest.raises(jg.Error, match="samples are missing"):
+        list(abandoned)
+
+
+def test_batches_that_the_user_holds_serve_several_calls():
+    data = batches(MODEL, loader())
+    assert [jg.evaluate(MODEL, data).samples for _ in range(2)] == [37, 37]
+
+
+def test_threads_share_batches_from_their_first_pass_on():
+    x = np.random.default_rng(0).normal(size=(512, 2048)).astype(np.float32)
+    data = batches(taking(x=("N", 2048)), iter(np.split(x, 256)))
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda _: np.array_equal(joined(data), x), range(8)))
+
+
+def test_an_input_of_codes_takes_real_values_or_codes():
+    builder = jg.GraphBuilder()
+    quantization = Quantization(np.array(0.5, np.float32), np.array(-128, np.int8))
+    model = builder.build([builder.input("x", jg.Descriptor((1, 2), np.int8, (), quantization))])
+    for data in (np.float32([[0.1, 64]]), np.uint8([[0, 64]]), np.int8([[-128, 0]]), np.int64([[-128, 0]])):
+        np.testing.assert_array_equal(joined(batches(model, data)), np.int8([[-128, 0]]), strict=True)
+    with pytest.raises(jg.Error, match=r"values from 0 to 127\.5"):
+        list(batches(model, np.float32([[900, 2000]])))
