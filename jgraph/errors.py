@@ -34,6 +34,10 @@ class RecipeError(Error):
     """A recipe, format or range is invalid."""
 
 
+class AccuracyWarning(UserWarning):
+    """Quantization left an output of no use."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names nearest to a mistyped one."""
     nearest = get_close_matches(str(name), list(known), n=3, cutoff=0)

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from jgraph.tables import printable
 
 Item = TypeVar("Item")
-Update = Callable[[int], None]
+# Takes how much is done, and what to call the work now.
+Show = Callable[[int, str], None]
 
 NOTEBOOK_INTERVAL = 0.25  # Seconds. Every update is a message to the browser.
 
@@ -24,45 +25,73 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
             update(done)
 
 
-def bar(description: str, total: int | None = None) -> AbstractContextManager[Update]:
+@contextmanager
+def bar(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """A bar that lasts for a `with` block, and a function to say how much is done. With no total, it only pulses."""
-    ipython = sys.modules.get("IPython")
-    if ipython and hasattr(ipython.get_ipython(), "kernel"):
-        return _notebook_bar(printable(description), total)
-    if sys.stderr and sys.stderr.isatty():
-        return _terminal_bar(printable(description), total)
-    return nullcontext(lambda done: None)
+    description = printable(description)
+    with _display(description, total) as show:
+        yield lambda done: show(done, description)
 
 
 @contextmanager
-def _notebook_bar(description: str, total: int | None) -> Iterator[Update]:
-    display = sys.modules["IPython"].display.display
+def stages(count: int, noun: str = "Step") -> Iterator[Callable[[str], None]]:
+    """A line such as "Step 2 of 5: Equalizing" above each stage's own bars, and a function that starts the next stage.
 
-    def bundle(done: int) -> dict[str, str]:
+    Example:
+        >>> with stages(2) as start:
+        ...     start("Reading")
+        ...     start("Writing")
+    """
+    started = 0
+    with _display("", None) as show:
+
+        def start(name: str) -> None:
+            nonlocal started
+            started += 1
+            show(0, f"{noun} {started} of {count}: {printable(name)}")
+
+        yield start
+
+
+def _display(description: str, total: int | None) -> AbstractContextManager[Show]:
+    ipython = sys.modules.get("IPython")
+    if ipython and hasattr(ipython.get_ipython(), "kernel"):
+        return _notebook_bar(description, total)
+    if sys.stderr and sys.stderr.isatty():
+        return _terminal_bar(description, total)
+    return nullcontext(lambda done, description: None)
+
+
+@contextmanager
+def _notebook_bar(shown_text: str, total: int | None) -> Iterator[Show]:
+    def bundle(done: int, text: str) -> dict[str, str]:
         position = f' value="{done}" max="{total}"' if total else ""
-        return {"text/html": f"<progress{position}></progress> {html.escape(description)}"}
+        return {"text/html": f"<progress{position}></progress> {html.escape(text)}"}
 
-    handle, shown = display(bundle(0), raw=True, display_id=True), time.monotonic()
+    handle = sys.modules["IPython"].display.display(bundle(0, shown_text), raw=True, display_id=True)
+    shown_at = time.monotonic()
 
-    def update(done: int) -> None:
-        nonlocal shown
-        if time.monotonic() - shown > NOTEBOOK_INTERVAL:
-            handle.update(bundle(done), raw=True)
-            shown = time.monotonic()
+    def show(done: int, text: str) -> None:
+        nonlocal shown_at, shown_text
+        if text != shown_text or time.monotonic() - shown_at > NOTEBOOK_INTERVAL:
+            handle.update(bundle(done, text), raw=True)
+            shown_at = time.monotonic()
+            shown_text = text
 
     try:
-        yield update
+        yield show
     finally:
         handle.update({"text/html": ""}, raw=True)
 
 
 @contextmanager
-def _terminal_bar(description: str, total: int | None) -> Iterator[Update]:
+def _terminal_bar(description: str, total: int | None) -> Iterator[Show]:
     bars = _terminal_bars()
-    task = bars.add_task(description, total=total)
+    indent = "  " * len(bars.tasks)
+    task = bars.add_task(indent + description, total=total)
     bars.start()
     try:
-        yield lambda done: bars.update(task, completed=done)
+        yield lambda done, text: bars.update(task, completed=done, description=indent + text)
     finally:
         bars.remove_task(task)
         if not bars.tasks:
@@ -72,12 +101,14 @@ def _terminal_bar(description: str, total: int | None) -> Iterator[Update]:
 @cache
 def _terminal_bars() -> Any:
     """The one live area, which nested bars share."""
-    from rich import progress
+    from rich import progress, table
     from rich.console import Console
 
+    # A fixed width keeps the bars still while the descriptions change.
+    descriptions = table.Column(width=46, no_wrap=True)
     return progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
+        progress.TextColumn("{task.description}", markup=False, table_column=descriptions),
+        progress.BarColumn(bar_width=18),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
         console=Console(stderr=True),

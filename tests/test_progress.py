@@ -39,3 +39,7 @@ def test_a_notebook_gets_a_bar_that_goes_when_done(monkeypatch):
     monkeypatch.setattr(progress, "NOTEBOOK_INTERVAL", -1)
     assert list(progress.track("a", "<b>")) == ["a"]
     assert shown == [*(f'<progress value="{done}" max="1"></progress> &lt;b&gt;' for done in (0, 1)), ""]
+    with progress.stages(2) as start:
+        start("Reading")
+        start("Writing")
+    assert shown[-2] == "<progress></progress> Step 2 of 2: Writing"

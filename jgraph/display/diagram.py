@@ -2,11 +2,10 @@
 
 import html
 import os
-from pathlib import Path
 
 from jgraph.display.outline import Box, Repeat, find_repeats, outline
 from jgraph.errors import FileError, require
-from jgraph.formats.files import replacing
+from jgraph.formats.files import user_path, write_file
 from jgraph.ir import Graph
 from jgraph.tables import shorten
 
@@ -60,11 +59,10 @@ def to_svg(graph: Graph, *, fold: bool = True, limit: int | None = None) -> str:
 
 def save_diagram(path: str | os.PathLike, graph: Graph) -> None:
     """Writes the diagram as .svg or .dot, by the path's suffix."""
-    draw = {".svg": to_svg, ".dot": to_dot}.get(Path(path).suffix.lower())
+    draw = {".svg": to_svg, ".dot": to_dot}.get(user_path(path).suffix.lower())
     if draw is None:
         raise FileError(f"a diagram's file name ends in .svg or .dot, and {str(path)!r} does not.")
-    with replacing(Path(path)) as temporary:
-        temporary.write_text(draw(graph), encoding="utf-8")
+    write_file(path, draw(graph))
 
 
 def _kind(box: Box) -> str:

@@ -13,7 +13,7 @@ import jinja2
 
 from jgraph.display.diagram import FILLS, to_svg
 from jgraph.errors import FileError, UnsupportedError
-from jgraph.formats.files import check_writable, replacing
+from jgraph.formats.files import check_writable, user_path, write_file
 from jgraph.ir import Graph
 from jgraph.tables import Table, Tabular, show
 
@@ -30,11 +30,10 @@ def fragment(value: Tabular) -> str:
 
 def save_html(path: str | os.PathLike, *values: Any, title: str = "jgraph report") -> None:
     """Writes reports, graphs and plots as one self-contained page."""
-    check_page_path(Path(path))
+    check_page_path(user_path(path))
     sections = [_section(value, None) for value in values]
     page = _templates().get_template("page.html").render(title=title, sections=sections)
-    with replacing(Path(path)) as temporary:
-        temporary.write_text(page, encoding="utf-8")
+    write_file(path, page)
 
 
 def check_page_path(path: Path) -> None:
