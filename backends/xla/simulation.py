@@ -10,7 +10,7 @@ from jgraph import ops
 from jgraph.ir import Graph, Node, Op
 from jgraph.ir.range_rules import NotQuantized, SameAsInput
 from jgraph.numerics import Format, fake_quant
-from jgraph.numerics.affine import snap
+from jgraph.numerics.affine import round_to_steps
 from jgraph.numerics.arrays import Array
 from jgraph.numerics.formats import INTEGER_TYPES
 from jgraph.numerics.parameters import spread
@@ -19,21 +19,25 @@ from jgraph.passes.draft import Draft
 
 
 @dataclass(frozen=True)
-class Snap(Affine):
+class BoundedFakeQuant(Affine):
     """Fake-quant with its bounds as inputs, in steps from zero, so that one program serves every integer format."""
 
     float_type: str | None = None
 
     def __call__(self, x: Array, scale: Array, least: Array, greatest: Array) -> Array:
         scale, least, greatest = (spread(v, x.shape, self.axis, self.block_size) for v in (scale, least, greatest))
-        return snap(x.astype(np.float32), scale, least, greatest, self.float_type).astype(x.dtype)
+        format = Format.of(self.float_type) if self.float_type else None
+        return round_to_steps(x.astype(np.float32), scale, least, greatest, format).astype(x.dtype)
 
     def quantization(self, inputs: Array) -> None:
         return None
 
 
+Snap = BoundedFakeQuant
+
+
 @dataclass(frozen=True)
-class DynamicSnap(Op):
+class SimulatedDynamicQuantize(Op):
     """Fake-quant to uint8 over the range of the whole batch."""
 
     ranges = NotQuantized()
@@ -43,13 +47,14 @@ class DynamicSnap(Op):
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The values that a scale and a zero point, given by name, can stand for."""
+class Encoding:
+    """How codes stand for real values: a scale and a zero point by name, and the attributes of their op."""
 
     scale: str
     zero_point: str
     axis: int = 1
     block_size: int = 0
+    format: str = ""
 
 
 def straight_through(graph: Graph, keep: Collection[str] = ()) -> Graph:
@@ -58,90 +63,104 @@ def straight_through(graph: Graph, keep: Collection[str] = ()) -> Graph:
 
 
 class _Simulation:
-    """Gives each tensor of codes a twin that holds the real values they stand for. Unused codes are then dropped."""
+    """Computes, beside each tensor of codes, the real values that they stand for. Unused codes are then dropped."""
 
     def __init__(self, graph: Graph, keep: Collection[str]) -> None:
         self.graph, self.keep = graph, keep
         self.draft = Draft.of(graph)
-        self.twins: dict[str, str] = {}
-        self.grids: dict[str, Grid] = {}
+        self.real_values: dict[str, str] = {}
+        self.encodings: dict[str, Encoding] = {}
         for node in graph.nodes:
             if isinstance(node.op, ops.Dequantize):
                 self._dequantize(node)
             elif isinstance(node.op, ops.FakeQuant):
-                self._snap(node.inputs[0], _grid(node), node.name, node.output)
+                self._fake_quant(node.inputs[0], _encoding(node), node.name, node.output)
             else:
                 self.draft.append(node)
                 self._follow(node)
             for name in node.outputs:
                 if name in keep:
-                    self.twins.pop(name, None)
-                    self.grids.pop(name, None)
+                    self.real_values.pop(name, None)
+                    self.encodings.pop(name, None)
 
     def _follow(self, node: Node) -> None:
         op, draft = node.op, self.draft
         if isinstance(op, ops.Quantize) and not self._fixed(node.inputs):
-            grid, twin = _grid(node), node.inputs[0]
-            if not self._same(self.grids.get(twin), grid):
-                twin = self._snap(twin, grid, draft.fresh(f"{node.name}/real"), self._declare_twin(node.output, twin))
-            self.twins[node.output], self.grids[node.output] = twin, grid
+            encoding = _encoding(node)
+            real = node.inputs[0]
+            if not self._same(self.encodings.get(real), encoding):
+                real = self._fake_quant(
+                    real, encoding, draft.fresh(f"{node.name}/real"), self._declare_real(node.output, real)
+                )
+            self._record(node.output, real, encoding)
         elif isinstance(op, ops.DynamicQuantize) and len(node.outputs) == 3:
-            twin = self._declare_twin(node.output, node.inputs[0])
-            self.twins[node.output] = draft.write(twin, DynamicSnap(), node.inputs[0])
-            self.grids[node.output] = Grid(*node.outputs[1:])
-        elif isinstance(op, ops.Clip | ops.Cast) and node.inputs[0] in self.twins:
+            real = self._declare_real(node.output, node.inputs[0])
+            self.real_values[node.output] = draft.write(real, SimulatedDynamicQuantize(), node.inputs[0])
+            self.encodings[node.output] = Encoding(*node.outputs[1:])
+        elif isinstance(op, ops.Clip | ops.Cast) and node.inputs[0] in self.real_values:
             self._recode(node, op)
         elif isinstance(op, ops.Concat):
             self._move(node, node.inputs)
         elif isinstance(op.ranges, SameAsInput):
             self._move(node, node.inputs[:1])
 
+    def _record(self, codes: str, real: str, encoding: Encoding) -> None:
+        self.real_values[codes] = real
+        self.encodings[codes] = encoding
+
     def _move(self, node: Node, moved: tuple[str, ...]) -> None:
-        grid = self.grids.get(moved[0])
-        if grid is None or not self._per_tensor(grid) or not all(self._same(self.grids.get(n), grid) for n in moved):
+        encoding = self.encodings.get(moved[0])
+        if (
+            encoding is None
+            or not self._per_tensor(encoding)
+            or not all(self._same(self.encodings.get(n), encoding) for n in moved)
+        ):
             return
-        self.grids.update(dict.fromkeys(node.outputs, grid))
-        if all(name in self.twins for name in moved):
-            inputs = (*(self.twins[name] for name in moved), *node.inputs[len(moved) :])
-            outputs = tuple(self._declare_twin(name, inputs[0]) for name in node.outputs)
+        self.encodings.update(dict.fromkeys(node.outputs, encoding))
+        if all(name in self.real_values for name in moved):
+            inputs = (*(self.real_values[name] for name in moved), *node.inputs[len(moved) :])
+            outputs = tuple(self._declare_real(name, inputs[0]) for name in node.outputs)
             self.draft.append(Node(self.draft.fresh(f"{node.name}/real"), node.op, inputs, outputs))
-            self.twins.update(zip(node.outputs, outputs))
+            self.real_values.update(zip(node.outputs, outputs))
 
     def _recode(self, node: Node, op: ops.Clip | ops.Cast) -> None:
         """Follows codes that are cut to fewer bits, or cast to a type that holds them all."""
         before, after = (self.graph.descriptors[name].dtype for name in (node.inputs[0], node.output))
-        twin, grid = self.twins[node.inputs[0]], self.grids[node.inputs[0]]
+        real, encoding = self.real_values[node.inputs[0]], self.encodings[node.inputs[0]]
         if before.name not in INTEGER_TYPES or after.name not in INTEGER_TYPES:
             return
         (least, greatest), (low, high) = Format.of(before).bounds, Format.of(after).bounds
-        if isinstance(op, ops.Clip) and self._fixed((grid.zero_point,)):
+        if isinstance(op, ops.Clip) and self._fixed((encoding.zero_point,)):
             bounds = max(op.ranges.low, least), min(op.ranges.high, greatest)
-            name, output = self.draft.fresh(f"{node.name}/real"), self._declare_twin(node.output, twin)
-            self.twins[node.output], self.grids[node.output] = self._snap(twin, grid, name, output, bounds), grid
+            name = self.draft.fresh(f"{node.name}/real")
+            clipped = self._fake_quant(real, encoding, name, self._declare_real(node.output, real), bounds)
+            self._record(node.output, clipped, encoding)
         elif isinstance(op, ops.Cast) and low <= least and greatest <= high:
-            self.twins[node.output], self.grids[node.output] = twin, grid
+            self._record(node.output, real, encoding)
 
     def _dequantize(self, node: Node) -> None:
-        draft, codes, grid = self.draft, node.inputs[0], _grid(node)
-        twin = self.twins.get(codes)
-        if twin and self._same(self.grids[codes], grid):
+        draft, codes, encoding = self.draft, node.inputs[0], _encoding(node)
+        real = self.real_values.get(codes)
+        if real and self._same(self.encodings[codes], encoding):
             dtype = draft.descriptors[node.output].dtype
-            draft.swap(node, ops.Identity() if draft.descriptors[twin].dtype == dtype else ops.Cast(dtype.name), twin)
-        elif twin:
-            written = self.grids[codes]
-            op = Reinterpret(grid.axis, grid.block_size, (written.axis, written.block_size))
-            draft.swap(node, op, twin, written.scale, written.zero_point, grid.scale, grid.zero_point)
+            draft.swap(node, ops.Identity() if draft.descriptors[real].dtype == dtype else ops.Cast(dtype.name), real)
+        elif real:
+            written = self.encodings[codes]
+            op = Reinterpret(encoding.axis, encoding.block_size, (written.axis, written.block_size))
+            draft.swap(node, op, real, written.scale, written.zero_point, encoding.scale, encoding.zero_point)
         else:
             draft.append(node)
-        self.grids[node.output] = grid
+        self.encodings[node.output] = encoding
 
-    def _snap(self, x: str, grid: Grid, name: str, output: str, bounds: tuple[float, float] | None = None) -> str:
-        draft, scale = self.draft, grid.scale
-        if not self._fixed((grid.zero_point,)):
-            plain = ops.FakeQuant(grid.axis, grid.block_size)
-            return draft.append(Node(name, plain, (x, scale, grid.zero_point), (output,))).output
-        zero_point = self.graph.constants[grid.zero_point]
-        format = Format.of(zero_point.dtype)
+    def _fake_quant(
+        self, x: str, encoding: Encoding, name: str, output: str, bounds: tuple[float, float] | None = None
+    ) -> str:
+        draft, scale = self.draft, encoding.scale
+        if not self._fixed((encoding.zero_point,)):
+            plain = ops.FakeQuant(encoding.axis, encoding.block_size, encoding.format)
+            return draft.append(Node(name, plain, (x, scale, encoding.zero_point), (output,))).output
+        zero_point = self.graph.constants[encoding.zero_point]
+        format = Format.of(encoding.format or zero_point.dtype)
         # Every site has parameters of its own, so that the program does not depend on which are shared.
         if self._fixed((scale,)):
             scale = draft.constant(self.graph.constants[scale], draft.fresh(f"{output}/scale"))
@@ -149,10 +168,10 @@ class _Simulation:
             draft.constant(np.float32(bound) - zero_point.astype(np.float32), draft.fresh(f"{output}/{role}"))
             for role, bound in zip(("least", "greatest"), bounds or format.bounds)
         )
-        op = Snap(grid.axis, grid.block_size, format.dtype if format.is_float else None)
+        op = BoundedFakeQuant(encoding.axis, encoding.block_size, float_type=format.name if format.is_float else None)
         return draft.append(Node(name, op, (x, scale, least, greatest), (output,))).output
 
-    def _declare_twin(self, codes: str, like: str) -> str:
+    def _declare_real(self, codes: str, like: str) -> str:
         dtype = self.draft.descriptors[like].dtype
         return self.draft.describe(
             f"{codes}/real", replace(self.draft.descriptors[codes], dtype=dtype, quantization=None)
@@ -161,11 +180,11 @@ class _Simulation:
     def _fixed(self, names: tuple[str, ...]) -> bool:
         return all(name in self.graph.constants and name not in self.keep for name in names)
 
-    def _per_tensor(self, grid: Grid) -> bool:
-        return self.graph.descriptors[grid.scale].size == 1
+    def _per_tensor(self, encoding: Encoding) -> bool:
+        return self.graph.descriptors[encoding.scale].size == 1
 
-    def _same(self, first: Grid | None, second: Grid) -> bool:
-        if first is None:
+    def _same(self, first: Encoding | None, second: Encoding) -> bool:
+        if first is None or first.format != second.format:
             return False
         if not self._per_tensor(second) and (first.axis, first.block_size) != (second.axis, second.block_size):
             return False
@@ -193,6 +212,6 @@ class Reinterpret(Op):
         return ((x / old[0] + old[1] - new[1]) * new[0]).astype(scale.dtype)
 
 
-def _grid(node: Node) -> Grid:
+def _encoding(node: Node) -> Encoding:
     assert isinstance(node.op, Affine)
-    return Grid(node.inputs[1], node.inputs[2], node.op.axis, node.op.block_size)
+    return Encoding(node.inputs[1], node.inputs[2], node.op.axis, node.op.block_size, node.op.format)

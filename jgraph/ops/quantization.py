@@ -1,26 +1,49 @@
 """Ops that turn real values into codes and back. Their parameters are laid out as `Quantization` describes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jgraph import numerics
 from jgraph.ir import Op
 from jgraph.ir.range_rules import NotQuantized
-from jgraph.numerics import Quantization
+from jgraph.numerics import Format, Quantization
 from jgraph.numerics.arrays import Array, divide_exactly, is_float
+from jgraph.numerics.formats import ScaleType
+from jgraph.numerics.grids import pass_gradient
 from jgraph.ops.base import check_float, check_same_dtype
 
 
 @dataclass(frozen=True)
 class Affine(Op):
-    """An op whose inputs are a tensor, a scale and a zero point. The zero point's dtype is that of the codes."""
+    """An op whose inputs are a tensor, a scale and a zero point. The zero point's dtype is that of the codes.
+
+    Attributes:
+        axis: The axis that the scales or the blocks lie along.
+        block_size: How many values share a scale; 0 for no blocks.
+        format: The name of the codes' format, such as "int3" or "nf4", if it is not that of their dtype.
+        scale_type: What values the scales keep to. It matters to training and to sizes, and not to the arithmetic.
+    """
 
     axis: int = 1
     block_size: int = 0
+    format: str = ""
+    scale_type: ScaleType = "float32"
     ranges = NotQuantized()
+
+    @classmethod
+    def of(cls, format: Format, axis: int = 1, block_size: int = 0) -> Self:
+        """The op for codes of this format."""
+        return cls(axis, block_size, "" if format.name == format.dtype else format.name, format.scale_type)
+
+    def code_format(self, dtype: DTypeLike) -> Format:
+        """The format of this op's codes, which are stored as `dtype`."""
+        return replace(Format.of(self.format or dtype).stored_as(dtype), scale_type=self.scale_type)
 
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         per_channel_elsewhere = not self.block_size and axis != self.axis % inputs[0].ndim
@@ -30,27 +53,31 @@ class Affine(Op):
         _, scale, zero_point = inputs
         if scale is None or zero_point is None:
             return None
-        return Quantization(scale, zero_point, self.axis, self.block_size)
+        is_plain = not self.format and self.scale_type == "float32"
+        format = None if is_plain else self.code_format(zero_point.dtype)
+        return Quantization(scale, zero_point, self.axis, self.block_size, format)
 
 
 @dataclass(frozen=True)
 class Quantize(Affine):
-    """Real values to codes: ONNX's QuantizeLinear."""
+    """Real values to codes, `clip(round(x / scale) + zero_point)`: ONNX's QuantizeLinear."""
 
     def __call__(self, x: Array, scale: Array, zero_point: Array) -> Array:
         check_float(x)
-        return numerics.quantize(x, scale, zero_point, zero_point.dtype, axis=self.axis, block_size=self.block_size)
+        format = self.code_format(zero_point.dtype)
+        return numerics.quantize(x, scale, zero_point, format, axis=self.axis, block_size=self.block_size)
 
 
 @dataclass(frozen=True)
 class Dequantize(Affine):
-    """Codes to real values of the scale's dtype: ONNX's DequantizeLinear."""
+    """Codes to real values of the scale's dtype, `(codes - zero_point) * scale`: ONNX's DequantizeLinear."""
 
     def __call__(self, codes: Array, scale: Array, zero_point: Array) -> Array:
         if is_float(codes.dtype):
             raise TypeError("it needs codes, and these values are not quantized")
         check_same_dtype(codes, zero_point)
-        values = numerics.dequantize(codes, scale, zero_point, axis=self.axis, block_size=self.block_size)
+        format = self.format or None
+        values = numerics.dequantize(codes, scale, zero_point, format, axis=self.axis, block_size=self.block_size)
         return values.astype(scale.dtype)
 
 
@@ -60,11 +87,57 @@ class FakeQuant(Affine):
 
     def __call__(self, x: Array, scale: Array, zero_point: Array) -> Array:
         check_float(x)
-        values = numerics.fake_quant(x, scale, zero_point, zero_point.dtype, axis=self.axis, block_size=self.block_size)
+        format = self.code_format(zero_point.dtype)
+        values = numerics.fake_quant(x, scale, zero_point, format, axis=self.axis, block_size=self.block_size)
         return values.astype(x.dtype)
 
     def quantization(self, inputs: Sequence[Array]) -> Quantization | None:
         return None
+
+
+@dataclass(frozen=True)
+class DynamicFakeQuant(Op):
+    """Rounds real values to a format, with scales that it takes from those values. The gradient passes through.
+
+    Attributes:
+        format: The format's name.
+        symmetric: Whether zero sits in the middle of the codes.
+        scale_type: What values the scales may take.
+        per: What has a scale of its own: the whole tensor, each token (all of `axis`), or each block along `axis`.
+        axis: The axis of the channels.
+        block_size: The length of a block.
+    """
+
+    format: str = "uint8"
+    symmetric: bool = False
+    scale_type: ScaleType = "float32"
+    per: Literal["tensor", "token", "block"] = "tensor"
+    axis: int = -1
+    block_size: int = 32
+    ranges = NotQuantized()
+
+    @property
+    def code_format(self) -> Format:
+        return replace(Format.of(self.format), symmetric=self.symmetric, scale_type=self.scale_type)
+
+    def __call__(self, x: Array) -> Array:
+        check_float(x)
+        if self.block_size < 1:
+            raise ValueError("its block size must be positive")
+        if not x.size:
+            return x
+        axis, block_size = None, 0
+        if self.per != "tensor":
+            axis, length = self.axis, x.shape[self.axis]
+            block_size = length if self.per == "token" else min(self.block_size, length)
+        fixed, format = jax.lax.stop_gradient(jnp.asarray(x, np.float32)), self.code_format
+        scale, zero_point = numerics.fit_parameters(fixed, format, axis=axis, block_size=block_size)
+        rounded = numerics.fake_quant(fixed, scale, zero_point, format, axis=axis, block_size=block_size)
+        return pass_gradient(x, rounded.astype(x.dtype))
+
+    def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
+        # Float8 scales are relative to the largest in the whole tensor.
+        return self.per != "tensor" and self.scale_type != "float8" and axis != self.axis % inputs[0].ndim
 
 
 @dataclass(frozen=True)

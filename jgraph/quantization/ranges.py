@@ -2,13 +2,11 @@
 
 import json
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from jgraph.errors import FileError, RecipeError, suggest
-from jgraph.formats.files import replacing
+from jgraph.formats.files import PathLike, user_path, write_file
 from jgraph.tables import Table, Tabular
 
 Range = tuple[float, float]
@@ -21,9 +19,19 @@ class Ranges(Tabular, Mapping[str, Range]):
 
     A tensor that only holds values of others has their range, and follows when that is overridden.
 
-    Attributes:
-        sources: Where each range that is not forwarded comes from: "static", "given" or an observer's name.
+    Args:
+        ranges: Pairs of numbers by tensor name.
+        sources: Where each of them comes from: "static", "given" (the default) or an observer's name.
         forwarded: For every other tensor, the tensors whose union it takes.
+
+    Raises:
+        RecipeError: If a range is not two finite numbers with the minimum first.
+
+    Example:
+        >>> ranges = Ranges({"conv": (-1, 3)}, forwarded={"pool": ["conv"]})
+        >>> ranges["conv"] = (0, 6)
+        >>> ranges["pool"]
+        (0.0, 6.0)
     """
 
     def __init__(
@@ -83,16 +91,16 @@ class Ranges(Tabular, Mapping[str, Range]):
                 ranges[name] = union([bounds, ranges[name]])
         return Ranges(ranges, sources, other.forwarded)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Writes the ranges as JSON."""
         stored = {"version": FORMAT_VERSION, "ranges": self._own, "sources": self.sources, "forwarded": self.forwarded}
-        with replacing(Path(path)) as temporary:
-            temporary.write_text(json.dumps(stored, indent=1))
+        write_file(path, json.dumps(stored, indent=1))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Ranges":
+    def load(cls, path: PathLike) -> "Ranges":
+        """Reads what `save` wrote, or raises a `FileError`."""
         try:
-            stored = json.loads(Path(path).read_bytes())
+            stored = json.loads(user_path(path).read_bytes())
             if stored["version"] > FORMAT_VERSION:
                 raise FileError(f"{path} has format version {stored['version']}, which needs a newer jgraph.")
             return cls(stored["ranges"], stored["sources"], stored["forwarded"])

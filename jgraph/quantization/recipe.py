@@ -6,111 +6,46 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from jgraph.errors import FileError, RecipeError, suggest
-from jgraph.formats.files import replacing
-from jgraph.numerics import Format
+from jgraph.formats.files import PathLike, user_path, write_file
+from jgraph.quantization.settings import DEFAULTS, FLOAT, UNSET, Settings, setting_text
 from jgraph.tables import Table, Tabular
-from jgraph.targets import TARGETS
+from jgraph.targets import DEFAULT_TARGET, Target, get_target
 
-FLOAT = "float"
-FP8 = ("float8_e4m3fn", "float8_e5m2")
+__all__ = ["FLOAT", "PRESETS", "Preset", "Recipe", "Rule", "Settings"]
 
-_DEFAULTS: dict[str, Any] = {
-    "weights": "int8",
-    "symmetric_weights": True,
-    "granularity": "channel",
-    "block_size": 32,
-    "rounding": "compensated",
-    "activations": "uint8",
-    "symmetric_activations": False,
-    "dynamic": False,
-    "observer": "mse",
-    "percentile": 99.999,
-    "equalize": True,
-    "repair": True,
-    "spare": 0.0,
-    "target": "onnxruntime",
-}
-_NO_RANGES = {"equalize": False, "repair": False}
+Preset = Literal["w8a8", "w8a8-fast", "w8a8-dynamic", "w8a16", "w4a8", "w8", "w4", "fp8"]
 
+_PLAIN = {"equalize": False, "repair": False}
 PRESETS: dict[str, dict[str, Any]] = {
     "w8a8": {"spare": 0.03},
-    "w8a8-fast": {"observer": "minmax", "rounding": "nearest", **_NO_RANGES},
-    "w8a8-dynamic": {"dynamic": True, **_NO_RANGES},
-    "w8a16": {"activations": "int16", "observer": "minmax", **_NO_RANGES},
+    "w8a8-fast": {"observer": "minmax", "rounding": "nearest", **_PLAIN},
+    "w8a8-dynamic": {"dynamic": True},
+    "w8a16": {"activations": "int16", "observer": "minmax", **_PLAIN},
     "w4a8": {"weights": "int4", "rounding": "refined", "spare": 0.1, "repair": False},
-    "w8": {"activations": FLOAT, **_NO_RANGES},
-    "w4": {"weights": "int4", "granularity": "block", "rounding": "refined", "activations": FLOAT, **_NO_RANGES},
-    "fp8": {"weights": FP8[0], "activations": FP8[0], "observer": "minmax", **_NO_RANGES},
+    "w8": {"activations": FLOAT, **_PLAIN},
+    "w4": {"weights": "int4", "granularity": "block", "rounding": "refined", "activations": FLOAT, **_PLAIN},
+    "fp8": {"weights": "float8_e4m3fn", "activations": "float8_e4m3fn", "observer": "minmax", **_PLAIN},
 }
-
-_CHOICES: dict[str, tuple[Any, ...]] = {
-    "weights": (FLOAT, *(f"{sign}int{bits}" for sign in ("", "u") for bits in (*range(2, 9), 16)), *FP8),
-    "activations": (FLOAT, "uint8", "int8", "uint16", "int16", *FP8),
-    "granularity": ("tensor", "channel", "block"),
-    "rounding": ("nearest", "compensated", "refined"),
-    "observer": ("minmax", "percentile", "mse", "entropy"),
-    "target": tuple(TARGETS),
-}
-_LIMITS = {"block_size": (2, 2**16), "percentile": (50, 100), "spare": (0, 1)}
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Settings:
-    """How one layer is quantized. `docs/recipes.md` describes each setting; None leaves one as it is."""
-
-    weights: Any = None
-    symmetric_weights: Any = None
-    granularity: Any = None
-    block_size: Any = None
-    rounding: Any = None
-    activations: Any = None
-    symmetric_activations: Any = None
-    dynamic: Any = None
-    observer: Any = None
-    percentile: Any = None
-
-    def __post_init__(self) -> None:
-        for key, value in self.given().items():
-            kind = type(_DEFAULTS[key])
-            if type(value) is not kind and not (kind is float and type(value) is int):
-                raise RecipeError(f"{key} must be a {kind.__name__} such as {_DEFAULTS[key]!r}, not {value!r}.")
-            if key in _CHOICES and value not in _CHOICES[key]:
-                raise RecipeError(f"{key} cannot be {value!r}. Choose from {', '.join(_CHOICES[key])}.")
-            if key in _LIMITS and not _LIMITS[key][0] <= value <= _LIMITS[key][1]:
-                raise RecipeError(f"{key} must be from {_LIMITS[key][0]} to {_LIMITS[key][1]}, not {value!r}.")
-
-    def given(self) -> dict[str, Any]:
-        """The settings that are not None."""
-        return {key: value for key in _DEFAULTS if (value := getattr(self, key, None)) is not None}
-
-    @property
-    def weight_format(self) -> Format | None:
-        if self.weights in (FLOAT, *FP8):
-            return None if self.weights == FLOAT else Format(self.weights)
-        kind = self.weights.rstrip("0123456789")
-        bits = int(self.weights.removeprefix(kind))
-        storage = next(width for width in (4, 8, 16) if bits <= width)
-        return Format(f"{kind}{storage}", self.symmetric_weights, bits)
-
-    @property
-    def activation_format(self) -> Format | None:
-        if self.activations == FLOAT:
-            return None
-        if self.dynamic and (self.activations != "uint8" or self.symmetric_activations):
-            raise RecipeError("ONNX's dynamic quantization is asymmetric uint8 only. Set dynamic=False for others.")
-        return Format(self.activations, self.symmetric_activations)
 
 
 @dataclass(frozen=True, repr=False)
 class Rule(Settings):
-    """Settings for the layers that match both a name, which may hold `*` and `?`, and an op type.
+    """Settings for the layers that match both a name and an op type.
 
-    >>> Rule("stage1/*", weights="int4")
-    Rule(layer='stage1/*', weights='int4')
+    Args:
+        layer: A layer's name, in which `*` and `?` are wildcards. By default, any.
+        op: An op type, such as "Conv". By default, any.
+        **settings: Any of `Recipe`'s settings from `weights` to `scale_type`.
+
+    Raises:
+        RecipeError: If it names neither a layer nor an op, sets nothing, or a setting is invalid.
+
+    Example:
+        >>> Rule("stage1/*", weights="int4")
+        Rule(layer='stage1/*', weights='int4')
     """
 
     layer: str | None = None
@@ -125,10 +60,13 @@ class Rule(Settings):
             raise RecipeError(f"{self} sets nothing. Give it a setting, such as weights='int4'.")
 
     def matches(self, layer: str, op_names: Iterable[str]) -> bool:
+        """Whether the rule applies to a layer of this name whose op goes by any of these names."""
+        # Names such as "layers[0]" are common, so a bracket is no wildcard.
         named = self.layer is None or fnmatchcase(layer, self.layer.replace("[", "[[]"))
         return named and (self.op is None or self.op in op_names)
 
     def to_dict(self) -> dict[str, Any]:
+        """The keywords that make this rule."""
         return {key: value for key, value in (("layer", self.layer), ("op", self.op)) if value} | self.given()
 
     def __repr__(self) -> str:
@@ -137,18 +75,46 @@ class Rule(Settings):
 
 @dataclass(frozen=True, repr=False)
 class Recipe(Settings, Tabular):
-    """A preset, with changes for all layers as keywords and for some layers as rules. A later rule wins.
+    """A preset, with changes for all layers as keywords and for some layers as rules.
 
-    >>> Recipe("w8a8", [Rule(op="Gemm", weights="int4")], observer="percentile").observer
-    'percentile'
+    A setting that is left out comes from the preset, as the target defines it.
+
+    Args:
+        preset: What to start from.
+        rules: Settings for some layers. A later rule wins.
+        weights: The weights' format, or "float".
+        symmetric_weights: Whether the weights' zero point is fixed in the middle of the codes.
+        granularity: What shares a weight's scale: the tensor, an output channel or a block.
+        block_size: The length of a block, for weights and for `dynamic="block"`.
+        rounding: How weights are rounded: a name, or a function from `WeightMatrices` to steps.
+        activations: The activations' format, or "float".
+        symmetric_activations: Whether the activations' zero point is fixed in the middle of the codes.
+        dynamic: Take activations' ranges at run time: of the whole tensor (True), each "token" or each "block".
+        observer: How a range is chosen from data: a name, or a function from an `Observation` to (low, high).
+        percentile: Where the percentile observer cuts each tail.
+        scale_type: "power_of_two" keeps every scale to a power of two, so that rescaling is a shift.
+        equalize: Whether to even out the ranges of each tensor's channels.
+        repair: Whether to give more precision to the worst layers until every output reaches the floor.
+        floor: The signal-to-noise ratio, in dB against its spread, that each output should reach.
+        spare: The share of all weights that may get a wider format.
+        target: The name of the runtime to plan for.
+
+    Raises:
+        RecipeError: If the preset or the target is unknown, or a setting is invalid.
+
+    Example:
+        >>> recipe = Recipe("w8a8", [Rule(op="Gemm", weights="int4")], observer="percentile")
+        >>> recipe.observer, recipe.weights
+        ('percentile', 'int8')
     """
 
-    preset: str = "w8a8"
+    preset: Preset = "w8a8"
     rules: Sequence[Rule] = ()
-    equalize: Any = None
-    repair: Any = None
-    spare: Any = None
-    target: Any = None
+    equalize: bool = UNSET
+    repair: bool = UNSET
+    spare: float = UNSET
+    target: str = UNSET
+    floor: float = UNSET
 
     def __post_init__(self) -> None:
         if not isinstance(self.preset, str) or self.preset not in PRESETS:
@@ -156,12 +122,14 @@ class Recipe(Settings, Tabular):
         if not isinstance(self.rules, list | tuple) or not all(isinstance(rule, Rule) for rule in self.rules):
             raise RecipeError("rules must be a list of jg.Rule.")
         object.__setattr__(self, "rules", tuple(self.rules))
-        for key, value in (_DEFAULTS | PRESETS[self.preset] | self.given()).items():
+        if isinstance(self.target, Target):
+            object.__setattr__(self, "target", self.target.name)
+        for key, value in (self._preset_settings() | self.given()).items():
             object.__setattr__(self, key, value)
         super().__post_init__()
 
     @classmethod
-    def of(cls, recipe: "Recipe | str | os.PathLike[str]") -> "Recipe":
+    def of(cls, recipe: "Recipe | PathLike") -> "Recipe":
         """The recipe itself, a preset by name, or a TOML file."""
         if isinstance(recipe, Recipe):
             return recipe
@@ -169,10 +137,15 @@ class Recipe(Settings, Tabular):
         return cls.load(recipe) if is_path else cls(recipe)  # type: ignore[arg-type]
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Recipe":
-        """Reads a TOML file whose keys are the keywords, with a `[[rules]]` table for each rule."""
+    def load(cls, path: PathLike) -> "Recipe":
+        """Reads a TOML file whose keys are the keywords, with a `[[rules]]` table for each rule.
+
+        Raises:
+            FileError: If the file cannot be read as TOML.
+            RecipeError: If a key or a value is invalid.
+        """
         try:
-            settings = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+            settings = tomllib.loads(user_path(path).read_text(encoding="utf-8-sig"))
         except (OSError, ValueError) as error:
             raise FileError(f"cannot read the recipe {path} as UTF-8 TOML: {error}") from error
         rules = settings.get("rules", [])
@@ -182,19 +155,22 @@ class Recipe(Settings, Tabular):
             raise RecipeError(f'the recipe {path} is empty. Write at least: preset = "w8a8"')
         return _construct(cls, settings | {"rules": [_construct(Rule, rule) for rule in rules]})
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        with replacing(Path(path)) as temporary:
-            temporary.write_text(self.to_toml(), encoding="utf-8")
+    def save(self, path: PathLike) -> None:
+        """Writes the TOML file that `load` reads.
+
+        Raises:
+            FileError: If the file cannot be written.
+            RecipeError: If the recipe holds a function of yours.
+        """
+        write_file(path, self.to_toml())
 
     def to_toml(self) -> str:
-        def lines(settings: Mapping[str, Any]) -> str:
-            return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.items())
-
-        rules = "".join(f"\n[[rules]]\n{lines(rule.to_dict())}" for rule in self.rules)
-        return lines({"preset": self.preset} | self.changes()) + rules
+        """The text that `save` writes: the preset, the settings that differ from it, and the rules."""
+        rules = "".join(f"\n[[rules]]\n{_toml_lines(rule.to_dict())}" for rule in self.rules)
+        return _toml_lines({"preset": self.preset} | self.changes()) + rules
 
     def replace(self, **changes: Any) -> "Recipe":
-        """A copy with other settings or rules."""
+        """A copy with other settings or rules. With another target, the preset means that target's defaults."""
         return _construct(Recipe, {"preset": self.preset, "rules": self.rules} | self.changes() | changes)
 
     def with_rules(self, *rules: Rule) -> "Recipe":
@@ -203,27 +179,47 @@ class Recipe(Settings, Tabular):
 
     def changes(self) -> dict[str, Any]:
         """The settings that differ from the preset's."""
-        preset = _DEFAULTS | PRESETS[self.preset]
+        preset = self._preset_settings()
         return {key: value for key, value in self.given().items() if value != preset[key]}
 
     @property
     def name(self) -> str:
-        return f"{self.preset} (edited)" if self.rules or self.changes() else self.preset
+        is_edited = self.rules or self.changes().keys() - {"target"}
+        return f"{self.preset} (edited)" if is_edited else self.preset
 
     def notes(self) -> list[str]:
         return [f"Recipe {self.name}."]
 
     def tables(self) -> list[Table]:
-        rules = [
-            (rule.layer or "*", rule.op or "*", *setting) for rule in self.rules for setting in rule.given().items()
-        ]
-        tables = [Table("Settings", ("setting", "value"), [(key, str(value)) for key, value in self.given().items()])]
-        return tables + [Table("Rules", ("layer", "op", "setting", "value"), rules)] * bool(rules)
+        settings = [(key, setting_text(value)) for key, value in self.given().items()]
+        tables = [Table("Settings", ("setting", "value"), settings)]
+        if self.rules:
+            rows = [
+                (rule.layer or "*", rule.op or "*", key, setting_text(value))
+                for rule in self.rules
+                for key, value in rule.given().items()
+            ]
+            tables.append(Table("Rules", ("layer", "op", "setting", "value"), rows))
+        return tables
+
+    def _preset_settings(self) -> dict[str, Any]:
+        target = get_target(DEFAULT_TARGET if self.target is None else self.target)
+        return {**DEFAULTS, **target.defaults, **PRESETS[self.preset], **target.presets.get(self.preset, {})}
 
 
-def _construct(kind: Any, settings: Mapping[str, Any]) -> Any:
+_Kind = TypeVar("_Kind", bound=Settings)
+
+
+def _construct(kind: type[_Kind], settings: Mapping[str, Any]) -> _Kind:
     known = [field.name for field in fields(kind)]
     for key in settings:
         if key not in known:
             raise RecipeError(f"a {kind.__name__.lower()} has no setting {key!r}. {suggest(key, known)}")
     return kind(**settings)
+
+
+def _toml_lines(settings: Mapping[str, Any]) -> str:
+    for key, value in settings.items():
+        if callable(value):
+            raise RecipeError(f"a file cannot hold your {key} {setting_text(value)!r}. Keep this recipe in Python.")
+    return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.items())

@@ -71,7 +71,7 @@ def test_rounding_again_after_a_mover_is_dropped_unless_a_tap_may_change_the_val
     builder, x = start(2, 3)
     first = round_trip(builder, x, SCALE, ZERO)
     graph = builder.build([round_trip(builder, builder.add(ops.Flatten(), first), SCALE, ZERO, "y")])
-    assert kernel_names(backends.lower(graph)).count("Snap") == 1
+    assert kernel_names(backends.lower(graph)).count("BoundedFakeQuant") == 1
     program = backends.lower(graph, keep=[first])
     y = program.apply(program.params, {"x": np.zeros((1, 2, 3), np.float32)}, lambda _, value, __: value + 0.7 * SCALE)
     assert (y["y"] == SCALE).all()

@@ -40,7 +40,7 @@ def _layer(plan: Plan, node: Node, slots: list[Slot]) -> LayerRecord:
     elif node.name in plan.readers:
         activations = str(plan.sites[node.inputs[plan.readers[node.name][0]]].format)
     if FLOAT in weights:
-        reason = "the recipe keeps its weights in float"
+        reason = plan.excluded.get(node.name, "the recipe keeps its weights in float")
     return LayerRecord(node.name, node.op.name, ", ".join(sorted(weights)), activations, reason)
 
 
