@@ -6,7 +6,6 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.backends.integer.products import ConvSums, MatMulSums, ZeroPointOffset, centred
-from jgraph.backends.integer.rounding import Rescale
 from jgraph.backends.xla.kernels import recast
 from jgraph.ir import Descriptor, Node, Op
 from jgraph.ir.inference import Spec, infer_node
@@ -15,7 +14,7 @@ from jgraph.passes.draft import Draft
 from jgraph.targets.fusion import Fusion
 
 
-def add_layer(draft: Draft, node: Node, fusion: Fusion, x: str, weight: str, output: str) -> None:
+def add_layer(draft: Draft, node: Node, fusion: Fusion, x: str, weight: str, output: str, rescale: Op) -> None:
     """Writes a layer's codes or floats to `output`, from the codes of its two inputs."""
     layer, source = _Layer(draft, node), fusion.inputs[0]
     x_scale, x_zero_point = (layer.shaped(name, ()) for name in source.inputs[1:])
@@ -39,13 +38,13 @@ def add_layer(draft: Draft, node: Node, fusion: Fusion, x: str, weight: str, out
     factor = layer.step(ops.Mul(), x_scale, layer.shaped(fusion.inputs[1].inputs[1], channels))
     if fusion.output:
         scale, output_zero_point = (layer.shaped(name, ()) for name in fusion.output.inputs[1:])
-        draft.write(output, Rescale(), sums, offset, layer.step(ops.Div(), factor, scale), output_zero_point)
+        draft.write(output, rescale, sums, offset, layer.step(ops.Div(), factor, scale), output_zero_point)
     elif fusion.bias or not node.input(2):
-        draft.write(output, Rescale(), sums, offset, factor)
+        draft.write(output, rescale, sums, offset, factor)
     else:
         unbiased = draft.describe(f"{node.name}/product", draft.descriptors[output])
         bias = layer.shaped(node.inputs[2], channels) if isinstance(op, ops.Conv) else node.inputs[2]
-        draft.write(output, ops.Add(), draft.write(unbiased, Rescale(), sums, offset, factor), bias)
+        draft.write(output, ops.Add(), draft.write(unbiased, rescale, sums, offset, factor), bias)
 
 
 class _Layer:

@@ -1,4 +1,4 @@
-"""Kernels as tables of their results for every code, computed on the host in the runtime's float32 steps."""
+"""Kernels as tables of their results for every code, computed on the host."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import numerics, ops
-from jgraph.backends.integer.float_ops import Stepwise, is_followed
-from jgraph.backends.integer.floats import fused
 from jgraph.backends.xla.fusion import Store
 from jgraph.ir import Op
 from jgraph.ir.evaluator import fold
@@ -41,25 +39,8 @@ def all_codes(dtype: np.dtype) -> np.ndarray:
     return np.arange(256, dtype=np.uint8).view(dtype)
 
 
-def add(a: np.ndarray, b: np.ndarray, grids: list[Grid]) -> np.ndarray:
-    """QLinearAdd."""
-    (a_scale, a_zero), (b_scale, b_zero), (scale, zero) = ((s, z.astype(np.float32)) for s, z in grids)
-    a_ratio, b_ratio = a_scale / scale, b_scale / scale
-    fixed = zero - fused(a_zero, a_ratio, b_ratio * b_zero)
-    return grids[2].saturate(fused(a, a_ratio, fused(b, b_ratio, fixed)))
-
-
-def multiply(a: np.ndarray, b: np.ndarray, grids: list[Grid]) -> np.ndarray:
-    """QLinearMul."""
-    (a_scale, a_zero), (b_scale, b_zero), (scale, zero) = ((s, z.astype(np.float32)) for s, z in grids)
-    return grids[2].saturate((a - a_zero) * (b - b_zero) * (a_scale * b_scale / scale) + zero)
-
-
-def in_float(op: Op, *inputs: np.ndarray) -> np.ndarray:
-    """An elementwise op as the runtime computes it, or else correctly rounded."""
-    if is_followed(op):
-        with np.errstate(all="ignore"):
-            return np.asarray(Stepwise(op)(*inputs))
+def correctly_rounded(op: Op, *inputs: np.ndarray) -> np.ndarray:
+    """An elementwise op's float32 results, computed in float64."""
     return fold(op, [value.astype(np.float64) for value in inputs])[0].astype(np.float32)
 
 
@@ -84,7 +65,11 @@ class Lookup(Elementwise):
 
 @dataclass(frozen=True)
 class PairLookup(Elementwise):
-    """A function of two tensors of codes. The runtime swaps them where one `a` meets each row of `b`."""
+    """A function of two tensors of codes.
+
+    If `a` is broadcast along the rows of `b`, a runtime may exchange the two, which can change how it rounds. `swapped`
+    is the table for that case.
+    """
 
     ranges = NotQuantized()
 

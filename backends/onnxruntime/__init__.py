@@ -1,15 +1,21 @@
-"""ONNX Runtime's CPU provider."""
+"""ONNX Runtime's CPU provider: its kernels, the forms that suit its optimizer, its arithmetic and its sessions."""
 
 from dataclasses import replace
 
-from jgraph.backends.integer import has_integer_kernels, lower_integer
+from jgraph.backends.onnxruntime.arithmetic import ARITHMETIC
+from jgraph.backends.onnxruntime.kernels import FUSING
+from jgraph.backends.onnxruntime.legalize import PASSES
+from jgraph.backends.onnxruntime.session import OnnxRuntimeSession
 from jgraph.formats import onnx
-from jgraph.targets import Arithmetic
-from jgraph.targets import onnxruntime as rules
+from jgraph.targets import WeightConstraint
 
 ONNXRUNTIME = replace(
-    rules.ONNXRUNTIME,
-    arithmetic=Arithmetic(lambda graph, _: lower_integer(graph), lambda graph, _: has_integer_kernels(graph)),
-    writers={".onnx": lambda graph, path, _, **options: onnx.write(graph, path, **options)},
+    FUSING,
+    # Without VNNI, x86 adds pairs of uint8 × int8 products in int16, which 2 × 255 × 64 just fits.
+    weights=WeightConstraint(pair_bits=7, one_zero_point=True),
+    legalize=PASSES,
+    arithmetic=ARITHMETIC,
+    writers={".onnx": lambda graph, path, _: onnx.write(graph, path)},
+    session=OnnxRuntimeSession,
 )
-ONNXRUNTIME_VNNI = replace(ONNXRUNTIME, name="onnxruntime-vnni", weights=replace(ONNXRUNTIME.weights, pair_bits=8))
+ONNXRUNTIME_VNNI = replace(ONNXRUNTIME, name="onnxruntime-vnni", weights=WeightConstraint(one_zero_point=True))

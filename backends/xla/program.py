@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jgraph.backends.devices import DeviceLike, find_device, replicate
-from jgraph.backends.integer import lower_integer
 from jgraph.backends.xla.code import Code, Tap, split_parameters
 from jgraph.backends.xla.freezing import freeze, weight_steps
 from jgraph.backends.xla.kernels import choose_kernels
@@ -19,6 +18,7 @@ from jgraph.ir.evaluator import fold, narrow
 from jgraph.numerics.arrays import Array
 from jgraph.passes.draft import Draft
 from jgraph.passes.layout import LayoutChange
+from jgraph.targets import Target, target_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +55,7 @@ def lower(
     device: DeviceLike = None,
     mesh: Mesh | None = None,
     integer: bool = False,
+    target: Target | str | None = None,
 ) -> Program:
     """The graph as a differentiable function on the kernels that suit the device.
 
@@ -63,12 +64,17 @@ def lower(
         keep: The tensors that `apply` shows to its tap.
         device: Where the parameters go.
         mesh: Devices that each get a copy of the parameters.
-        integer: Whether to use the target runtime's own arithmetic in place of fake-quant.
+        integer: Whether to use the target runtime's own arithmetic in place of fake-quant, if jgraph has it.
+        target: The runtime; by default the graph's own.
     """
-    keep, outputs, platform = tuple(keep), graph.outputs, find_device(device, mesh).platform
+    keep, outputs = tuple(keep), graph.outputs
+    platform = find_device(device, mesh).platform
+    runtime = target_of(graph, target) if integer else None
     graph = select(graph, (*outputs, *keep))
-    if integer:
-        graph = lower_integer(graph)
+    if runtime and runtime.arithmetic:
+        graph = runtime.arithmetic.lower(graph, runtime)
+    else:
+        integer = False
     steps = weight_steps(graph)
     code, values = translate(graph, outputs, keep, platform, integer)
 

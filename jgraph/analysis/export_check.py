@@ -2,21 +2,30 @@
 
 import math
 import os
+import statistics
 import tempfile
+import time
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jgraph import backends, formats
-from jgraph.analysis.runtime import LayerKernel, Session, layer_kernels, median_seconds
+from jgraph import backends, formats, ops
 from jgraph.data import batches
-from jgraph.errors import FileError, GraphError
-from jgraph.ir import Graph
+from jgraph.errors import FileError, GraphError, UnsupportedError
+from jgraph.ir import Graph, Node
+from jgraph.ir.range_rules import Clamped, SameAsInput
 from jgraph.numerics.noise import decibels
+from jgraph.quantization.placement.flow import activations
 from jgraph.tables import Decibels, Percent, Table, Tabular
+from jgraph.targets import LayerKernel, Session, Target, target_for_file, with_target
+from jgraph.targets.fusion import code_bounds, is_per_tensor, is_static, quantizer
+
+TIMING_ROUNDS = 3
+TURN_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -97,6 +106,7 @@ def check_export(
     *,
     reference: Graph | str | os.PathLike[str] | None = None,
     batch_size: int | None = None,
+    target: Target | str | None = None,
 ) -> ExportCheck:
     """Runs an ONNX file in ONNX Runtime on the CPU with default options, beside the graph in integer mode.
 
@@ -109,9 +119,9 @@ def check_export(
     if not isinstance(graph, Graph):
         raise GraphError(f"check_export takes a graph and then its file, not a {type(graph).__name__} first.")
     path, source = Path(path), batches(graph, data, batch_size=batch_size)
-    session = Session(path)
-    session.check_interface(graph)
-    run = backends.compile(graph, integer=True)
+    runtime = target_for_file(graph, path.suffix.lower(), target)
+    session = _open(runtime, path, graph)
+    run = backends.compile(with_target(graph, runtime.name), integer=True)
     tallies: dict[str, _Tally] = defaultdict(_Tally)
     first, samples = None, 0
     for batch in source.once("Checking the export"):
@@ -122,24 +132,72 @@ def check_export(
             tallies[name].add(name, batch.trim(value), batch.trim(theirs[name]))
     assert first is not None
     with tempfile.TemporaryDirectory() as folder:
-        layers = layer_kernels(graph, path, Path(folder))
-        sessions = [session] if reference is None else [session, _float_session(reference, graph, Path(folder))]
-        seconds, *reference_seconds = median_seconds(sessions, first.inputs)
+        layers = _layers(graph, session, runtime)
+        sessions = (
+            [session] if reference is None else [session, _float_session(reference, graph, runtime, Path(folder))]
+        )
+        seconds, *reference_seconds = _median_seconds(sessions, first.inputs)
     distances = {name: tally.distance() for name, tally in tallies.items()}
     return ExportCheck(
         session.runtime, samples, distances, layers, first.size, seconds, next(iter(reference_seconds), None)
     )
 
 
-def _float_session(reference: Graph | str | os.PathLike[str], graph: Graph, folder: Path) -> Session:
-    if not isinstance(reference, Graph) and Path(reference).suffix.lower() == ".safetensors":
+def _float_session(reference: Graph | str | os.PathLike[str], graph: Graph, target: Target, folder: Path) -> Session:
+    suffix = next(iter(target.writers))
+    if not isinstance(reference, Graph) and Path(reference).suffix.lower() != suffix:
         reference = formats.load(reference)
     if isinstance(reference, Graph):
-        formats.save(reference, path := folder / "float.onnx")
+        formats.save(reference, path := folder / f"float{suffix}", target=target)
         reference = path
-    session = Session(Path(reference))
-    session.check_interface(graph)
+    return _open(target, Path(reference), graph)
+
+
+def _open(target: Target, path: Path, graph: Graph) -> Session:
+    """A session on a file, which must need no other inputs than the graph and give all its outputs."""
+    if target.session is None:
+        raise UnsupportedError(f"the target {target.name} has no runtime to check a file in.")
+    session = target.session(path)
+    if not set(session.inputs) <= set(graph.inputs) or not set(graph.outputs) <= set(session.outputs):
+        raise FileError(
+            f"'{path}' maps {list(session.inputs)} to {list(session.outputs)}, and the graph maps "
+            f"{list(graph.inputs)} to {list(graph.outputs)}. They must be the same model."
+        )
     return session
+
+
+def _median_seconds(sessions: Sequence[Session], inputs: Mapping[str, np.ndarray]) -> list[float]:
+    """Each session's time for a batch. They take turns, so that a busy machine slows all alike."""
+    times: list[list[float]] = [[] for _ in sessions]
+    for _ in range(TIMING_ROUNDS):
+        for session, own in zip(sessions, times):
+            # The last session's threads spin for a while after its run.
+            time.sleep(TURN_SECONDS)
+            end = time.perf_counter() + TURN_SECONDS
+            while (start := time.perf_counter()) < end:
+                session.run(inputs)
+                own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in times]
+
+
+def _layers(graph: Graph, session: Session, target: Target) -> tuple[LayerKernel, ...]:
+    """How each node that computes values ran. The quantizer's reason for a float layer says more than the runtime's."""
+    computed = set(activations(graph))
+    others = {node.name for node in graph.nodes if node.output not in computed or not _is_layer(graph, node, target)}
+    reasons = graph.report.float_layers if graph.report else {}
+    return tuple(
+        layer if layer.kernel else replace(layer, reason=reasons.get(layer.name, layer.reason))
+        for layer in session.layers(graph)
+        if layer.name not in others
+    )
+
+
+def _is_layer(graph: Graph, node: Node, target: Target) -> bool:
+    """Whether a node computes values. A clamp that saturation does in its place does not."""
+    if isinstance(node.op.ranges, Clamped) and (end := quantizer(graph, node.output, target)):
+        saturates = is_static(graph, end) and is_per_tensor(graph, end)
+        return not saturates or code_bounds(graph, node, end) is not None
+    return not isinstance(node.op.ranges, SameAsInput) and not isinstance(node.op, ops.Dequantize | ops.FakeQuant)
 
 
 class _Tally:

@@ -1,5 +1,10 @@
-"""Which nodes of a quantized graph a target runs on integer kernels. The export and integer mode both ask here."""
+"""Which nodes of a quantized graph a target runs on integer kernels. The export and integer mode both ask here.
 
+In a graph, a quantized layer is a float op between Dequantize and Quantize nodes. A runtime fuses these into one
+kernel on codes, if their formats fit one of the kernel's signatures.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,16 +13,14 @@ from jgraph import ops
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped
 from jgraph.numerics import Format, quantize
-from jgraph.targets.spelling import foreign_spelling
+from jgraph.targets.kernels import DYNAMIC, Kernel
+from jgraph.targets.registry import get_target
 from jgraph.targets.target import Target
-
-# The export widens these to 8 bits, which the kernels take.
-NARROW_WEIGHT_TYPES = ("int2", "uint2", "int4", "uint4")
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """The nodes round an op that its integer kernel stands for.
+    """The nodes around an op that its integer kernel stands for.
 
     Attributes:
         inputs: The Dequantize of each input but a bias.
@@ -32,64 +35,52 @@ class Fusion:
     dynamic: bool
 
 
+class _StaysFloat(Exception):
+    """Carries the reason why a node gets no integer kernel."""
+
+
 def fusions(graph: Graph, target: Target) -> dict[str, Fusion]:
     """The fusion of each node that has one, by the node's name."""
     found = {node.name: fuse(graph, node, target) for node in graph.nodes}
     return {name: fusion for name, fusion in found.items() if isinstance(fusion, Fusion)}
 
 
-def fuse(graph: Graph, node: Node, target: Target) -> Fusion | str:
+def fuse(graph: Graph, node: Node, target: Target | str) -> Fusion | str:
     """A node's fusion, or the reason why it runs in float."""
-    kernel = target.kernels.get(node.op.name)
-    if kernel is None or kernel.composite:
-        return f"the runtime has no integer {node.op.name}"
-    inputs = []
-    for index, name in enumerate(node.inputs[:2] if kernel.weighted else node.inputs):
-        source, is_weight = dequantizer(graph, name, target), kernel.weighted and index == 1
-        if source is None:
-            return f"its {'weight' if is_weight and name in graph.constants else 'input'} is not quantized"
-        if fault := _weight_fault(graph, node, source, target) if is_weight else _tensor_fault(graph, source, target):
-            return fault
-        inputs.append(source)
-    dynamic = not _is_static(graph, inputs[0])
-    if (dynamic and not kernel.dynamic) or not all(_is_static(graph, source) for source in inputs[1:]):
-        return "its scales are not constant"
-    if isinstance(node.op, ops.Conv) and (fault := _filter_fault(graph, node, inputs[1], dynamic)):
-        return fault
-    if isinstance(node.op, ops.AveragePool) and (fault := _window_fault(graph, node.op)):
-        return fault
-    bias = _integer_bias(graph, node, inputs, target) if kernel.weighted and not dynamic else None
-    activations = inputs[:1] if kernel.weighted else inputs
-    output = quantizer(graph, node.output, target)
-    if dynamic or (kernel.weighted and node.input(2) and bias is None):
-        fault = "its bias is not int32 at the product of its input's and its weight's scales"
-    elif output is None or not _is_static(graph, output):
-        fault = "its result is not quantized"
-    elif not (fault := _tensor_fault(graph, output, target)):
-        mixed = len({code_type(graph, each) for each in (*activations, output)}) > 1
-        fault = "its inputs and its result have different types" if mixed else ""
-    if fault and not (kernel.float_output or dynamic):
-        return fault
-    return Fusion(tuple(inputs), bias, None if fault else output, dynamic)
+    try:
+        return _find_fusion(graph, node, get_target(target))
+    except _StaysFloat as reason:
+        return str(reason)
+
+
+def origin(graph: Graph, tensor: str, passes_on: Callable[[Node], bool]) -> Node | None:
+    """The node that computes a tensor's values, looking back through the nodes that only pass them on."""
+    source = graph.producer(tensor)
+    while source and passes_on(source):
+        source = graph.producer(source.inputs[0])
+    return source
 
 
 def dequantizer(graph: Graph, tensor: str, target: Target) -> Node | None:
     """The Dequantize whose values a tensor holds, perhaps moved about."""
-    source = direct = graph.producer(tensor)
-    while source and source.op.name in target.movers:
-        source = graph.producer(source.inputs[0])
+    source = origin(graph, tensor, lambda node: node.op.name in target.movers)
     if source is None or not isinstance(source.op, ops.Dequantize):
         return None
-    return source if source is direct or is_per_tensor(graph, source) else None
+    if source.output == tensor:
+        return source
+    # With a negative scale the greatest code stands for the least value, so a MaxPool could not run on codes.
+    return source if is_per_tensor(graph, source) and keeps_order(graph, source) else None
 
 
 def quantizer(graph: Graph, tensor: str, target: Target) -> Node | None:
     """The Quantize that all of a tensor's values go to, perhaps moved about or clamped on the way."""
-    node = graph.sole_consumer(tensor)
+    last, node = tensor, graph.sole_consumer(tensor)
     while node and (node.op.name in target.movers or isinstance(node.op.ranges, Clamped)):
-        tensor = node.output
-        node = graph.sole_consumer(tensor)
-    return node if node and isinstance(node.op, ops.Quantize) and node.inputs[0] == tensor else None
+        last = node.output
+        node = graph.sole_consumer(last)
+    if node is None or not isinstance(node.op, ops.Quantize) or node.inputs[0] != last:
+        return None
+    return node if last == tensor or keeps_order(graph, node) else None
 
 
 def way_to(graph: Graph, tensor: str, end: Node) -> list[Node]:
@@ -120,6 +111,17 @@ def is_per_tensor(graph: Graph, node: Node) -> bool:
     return graph.descriptors[node.inputs[1]].size == 1
 
 
+def is_static(graph: Graph, node: Node) -> bool:
+    """Whether a Quantize or Dequantize has constant scales and zero points."""
+    return all(name in graph.constants for name in node.inputs[1:])
+
+
+def keeps_order(graph: Graph, node: Node) -> bool:
+    """Whether a Quantize's or Dequantize's greater codes stand for greater values. Run-time scales are positive."""
+    scale = graph.constants.get(node.inputs[1])
+    return scale is None or bool((scale > 0).all())
+
+
 def same_parameters(graph: Graph, first: Node, second: Node) -> bool:
     """Whether two Quantizes or Dequantizes certainly have the same single scale and zero point."""
 
@@ -130,55 +132,96 @@ def same_parameters(graph: Graph, first: Node, second: Node) -> bool:
     return is_per_tensor(graph, first) and all(map(equal, first.inputs[1:], second.inputs[1:]))
 
 
-def _is_static(graph: Graph, node: Node) -> bool:
-    return all(name in graph.constants for name in node.inputs[1:])
+def _find_fusion(graph: Graph, node: Node, target: Target) -> Fusion:
+    kernel = target.kernels.get(node.op.name)
+    if kernel is None or kernel.composite:
+        raise _StaysFloat(f"the runtime has no integer {node.op.name}")
+    if node.output not in graph.descriptors:
+        raise _StaysFloat("its branch does not fit the example shapes")
+    names = node.inputs[:1] if kernel.weighted else node.inputs
+    activations = [_activation(graph, name, kernel, target) for name in names]
+    dynamic = not is_static(graph, activations[0])
+    inputs = list(activations)
+    if kernel.weighted:
+        inputs.append(_weight(graph, node, DYNAMIC if dynamic else code_type(graph, activations[0]), target))
+    if (dynamic and not kernel.dynamic) or not all(is_static(graph, source) for source in inputs[1:]):
+        raise _StaysFloat("its scales are not constant")
+    if reason := kernel.refuses(graph, node):
+        raise _StaysFloat(reason)
+    if dynamic:
+        return Fusion(tuple(inputs), None, None, dynamic)
+    bias = _integer_bias(graph, node, inputs, target) if kernel.weighted else None
+    try:
+        if kernel.weighted and node.input(2) and bias is None:
+            raise _StaysFloat("its bias is not int32 at the product of its input's and its weight's scales")
+        output = _result(graph, node, activations, kernel, target)
+    except _StaysFloat:
+        if not kernel.float_output:
+            raise
+        output = None
+    return Fusion(tuple(inputs), bias, output, dynamic)
 
 
-def _tensor_fault(graph: Graph, node: Node, target: Target) -> str:
-    if code_type(graph, node) not in target.code_types:
-        return f"the runtime's kernels take no {code_type(graph, node)}"
+def _activation(graph: Graph, tensor: str, kernel: Kernel, target: Target) -> Node:
+    source = dequantizer(graph, tensor, target)
+    if source is None:
+        raise _StaysFloat("its input is not quantized")
+    _check_activation(graph, source, kernel)
+    return source
+
+
+def _result(graph: Graph, node: Node, activations: list[Node], kernel: Kernel, target: Target) -> Node:
+    output = quantizer(graph, node.output, target)
+    if output is None or not is_static(graph, output):
+        raise _StaysFloat("its result is not quantized")
+    _check_activation(graph, output, kernel)
+    if any(code_type(graph, source) != code_type(graph, output) for source in activations):
+        raise _StaysFloat("its inputs and its result have different types")
+    return output
+
+
+def _check_activation(graph: Graph, node: Node, kernel: Kernel) -> None:
+    if kernel.signature(code_type(graph, node)) is None:
+        raise _StaysFloat(f"the runtime's kernels take no {code_type(graph, node)}")
     if graph.descriptors[node.inputs[1]].dtype != np.float32:
-        return "its scales are not float32"
-    return "" if is_per_tensor(graph, node) else "an activation has more than one scale"
+        raise _StaysFloat("its scales are not float32")
+    if not is_per_tensor(graph, node):
+        raise _StaysFloat("an activation has more than one scale")
 
 
-def _weight_fault(graph: Graph, node: Node, source: Node, target: Target) -> str:
+def _weight(graph: Graph, node: Node, activations: str, target: Target) -> Node:
+    """The Dequantize of a layer's second input, which may be a constant or another activation."""
+    kernel, source = target.kernels[node.op.name], dequantizer(graph, node.inputs[1], target)
+    if source is None:
+        raise _StaysFloat(f"its {'weight' if node.inputs[1] in graph.constants else 'input'} is not quantized")
     assert isinstance(source.op, ops.Dequantize)
-    constant = source.inputs[0] in graph.constants
-    if code_type(graph, source) not in target.code_types + NARROW_WEIGHT_TYPES * constant:
-        return f"the runtime's kernels take no {code_type(graph, source)}"
+    dtype = code_type(graph, source)
+    is_constant = source.inputs[0] in graph.constants
+    signature = kernel.signature(activations, dtype)
+    if signature is None or not (is_constant or dtype in target.code_types):
+        raise _StaysFloat(f"the runtime's kernels take no {dtype}")
     if is_per_tensor(graph, source):
-        return ""
+        return source
     ndim = graph.descriptors[source.output].ndim
-    stacked = ndim > 2 and not isinstance(node.op, ops.Conv)
-    if source.op.block_size or stacked or source.op.axis % ndim != node.op.weight_axis(1, ndim):
-        return "its weight has other scales than one per output channel"
-    return ""
-
-
-def _filter_fault(graph: Graph, node: Node, weight: Node, dynamic: bool) -> str:
-    if weight.inputs[0] not in graph.constants or weight.output != node.inputs[1]:
-        return "its weight is not a constant"
-    uneven = len(set(graph.constants[weight.inputs[2]].flat)) > 1
-    return "its weight has more than one zero point" if dynamic and uneven else ""
-
-
-def _window_fault(graph: Graph, op: ops.AveragePool) -> str:
-    if max(op.dilations, default=1) > 1:
-        return "its window is dilated"
-    # Another tool's file gets the kernel all the same.
-    miscounts = op.ceil_mode and op.count_include_pad and not foreign_spelling(graph)
-    return "the kernel would count positions beyond the padding" if miscounts else ""
+    is_stack = ndim > 2 and isinstance(node.op, ops.MatMul)
+    per_output = not source.op.block_size and not is_stack and source.op.axis % ndim == node.op.weight_axis(1, ndim)
+    if not per_output or "channel" not in signature.granularities:
+        raise _StaysFloat("its weight has other scales than one per output channel")
+    return source
 
 
 def _integer_bias(graph: Graph, node: Node, inputs: list[Node], target: Target) -> Node | None:
+    """The Dequantize of a layer's bias, if its codes can be added to the integer sums as they are."""
     source = graph.producer(node.input(2))
     if source is None or not isinstance(source.op, ops.Dequantize) or not graph.constants.keys() >= {*source.inputs}:
         return None
     codes, scale, zero_point = (graph.constants[name] for name in source.inputs)
-    expected = np.prod(np.broadcast_arrays(*(graph.constants[each.inputs[1]].reshape(-1) for each in inputs)), axis=0)
-    if codes.dtype != np.int32 or (codes.size,) != codes.shape[-1:]:
+    x_scale, weight_scale = (graph.constants[each.inputs[1]].reshape(-1) for each in inputs)
+    expected = x_scale * weight_scale
+    signature = target.kernels[node.op.name].signature(code_type(graph, inputs[0]))
+    is_vector = codes.shape[-1:] == (codes.size,)
+    if signature is None or codes.dtype.name != signature.bias or not is_vector or zero_point.any():
         return None
-    fits = scale.size in (1, expected.size) or expected.size == 1
-    close = fits and np.allclose(scale.reshape(-1), expected, rtol=target.bias_tolerance, atol=0)
-    return source if close and not zero_point.any() else None
+    if scale.size not in (1, expected.size) and expected.size != 1:
+        return None
+    return source if np.allclose(scale.reshape(-1), expected, rtol=target.bias_tolerance, atol=0) else None

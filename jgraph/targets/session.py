@@ -43,4 +43,4 @@ class Session(Protocol):
         """The outputs of one batch, by name."""
 
     def layers(self, graph: Graph) -> Sequence[LayerKernel]:
-        """How each layer ran, for the graph that the file was saved from or loaded into."""
+        """How each node ran, for the graph that the file was saved from or loaded into. Movers may be left out."""

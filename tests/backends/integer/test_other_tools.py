@@ -8,7 +8,7 @@ from onnxruntime import quantization
 import jgraph as jg
 from jgraph import ops
 from jgraph.formats.onnx import from_model, to_model
-from jgraph.targets.spelling import QDQ, SPELLING_KEY
+from jgraph.formats.onnx.provenance import FORM_KEY, QDQ
 from tests.qdq import QdqBuilder, needs_x86
 from tests.support import run_ort, sqnr
 
@@ -78,7 +78,7 @@ def test_a_published_qlinear_model(data_dir):
 def as_another_tool_writes(case):
     """A file with none of jgraph's forms, and values for its inputs."""
     b = QdqBuilder()
-    b.metadata[SPELLING_KEY] = QDQ
+    b.metadata[FORM_KEY] = QDQ
     model = to_model(b.build([case(b)]))
     model.producer_name = "another tool"
     del model.metadata_props[:]

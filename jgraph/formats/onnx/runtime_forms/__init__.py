@@ -1,7 +1,12 @@
-"""Spells a quantized graph so that ONNX Runtime runs it fast and as written, and reads those spellings back."""
+"""Reads the forms in which a runtime wants a quantized graph."""
 
 from jgraph.formats.onnx.runtime_forms.folded import define_folded
 from jgraph.formats.onnx.runtime_forms.reading import from_runtime, plain_nodes
-from jgraph.formats.onnx.runtime_forms.writing import for_runtime
+from jgraph.ir import Graph
+from jgraph.targets import target_for_file
 
 __all__ = ["define_folded", "for_runtime", "from_runtime", "plain_nodes"]
+
+
+def for_runtime(graph: Graph) -> Graph:
+    return target_for_file(graph, ".onnx").legalized(graph)

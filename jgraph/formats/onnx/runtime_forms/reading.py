@@ -7,11 +7,11 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
 from jgraph import ops
+from jgraph.formats.onnx.provenance import FORM_KEY, OPERATORS, QDQ
 from jgraph.formats.onnx.runtime_forms.folded import DOMAIN
 from jgraph.ir import Graph, GraphBuilder, Node
 from jgraph.ops.quantization import Affine
 from jgraph.passes.rewrite import Rule, rewrite
-from jgraph.targets.spelling import OPERATORS, QDQ, SPELLING_KEY
 
 _PRODUCER = "jgraph"
 _WIDER = {
@@ -64,8 +64,8 @@ def from_runtime(graph: Graph, model: ModelProto) -> Graph:
     rules: list[Rule] = [_scaled_sums] if kinds & {ops.ConvInteger, ops.MatMulInteger} else []
     if model.producer_name != _PRODUCER:
         fused = any(node.op_type.startswith(_OPERATOR_PREFIXES) for node in model.graph.node)
-        graph = replace(graph, metadata={**graph.metadata, SPELLING_KEY: OPERATORS if fused else QDQ})
-    elif ops.Gather in kinds and graph.metadata.get(SPELLING_KEY) != QDQ:
+        graph = replace(graph, metadata={**graph.metadata, FORM_KEY: OPERATORS if fused else QDQ})
+    elif ops.Gather in kinds and graph.metadata.get(FORM_KEY) != QDQ:
         rules.append(_gathered_codes)
     return rewrite(graph, *rules) if rules else graph
 

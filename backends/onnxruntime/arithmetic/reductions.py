@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import ops
-from jgraph.backends.integer.floats import sum_in_order
 from jgraph.backends.integer.rounding import ExactDequantize, divide, to_codes
 from jgraph.backends.integer.tables import look_up
+from jgraph.backends.onnxruntime.arithmetic.floats import sum_in_order
 from jgraph.backends.xla.convolution import shifted_slices
 from jgraph.numerics.arrays import Array, divide_exactly
 

@@ -1,4 +1,4 @@
-"""How another tool spelled a quantized file, which decides what the runtime's optimizer does to it.
+"""The form in which another tool wrote a quantized file, which decides what a runtime's optimizer does to it.
 
 jgraph's own graphs are exported so that the optimizer changes no value. A graph from another tool's file is saved as
 it came, and integer mode follows what the optimizer makes of it.
@@ -6,7 +6,7 @@ it came, and integer mode follows what the optimizer makes of it.
 
 from jgraph.ir import Graph
 
-SPELLING_KEY = "jgraph.spelling"
+FORM_KEY = "jgraph.spelling"
 
 # Float ops between QuantizeLinear and DequantizeLinear, which the optimizer fuses and rewrites.
 QDQ = "qdq"
@@ -14,6 +14,6 @@ QDQ = "qdq"
 OPERATORS = "operators"
 
 
-def foreign_spelling(graph: Graph) -> str | None:
+def foreign_form(graph: Graph) -> str | None:
     """`QDQ` or `OPERATORS` for a graph that another tool quantized, otherwise None."""
-    return None if graph.report else graph.metadata.get(SPELLING_KEY)
+    return graph.metadata.get(FORM_KEY)

@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Mapping
 
 from jgraph import ops
+from jgraph.backends.onnxruntime.kernels import CODE_TYPES, FUSING, NARROW_WEIGHT_TYPES
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped, SameAsInput
 from jgraph.targets.fusion import (
-    NARROW_WEIGHT_TYPES,
     Fusion,
     code_type,
     dequantizer,
+    origin,
     quantizer,
     same_parameters,
 )
-from jgraph.targets.onnxruntime import ONNXRUNTIME
 
 _LAYERS = (ops.Conv, ops.ConvTranspose, ops.Gemm, ops.MatMul)
 
@@ -42,7 +42,7 @@ def guarded_inputs(graph: Graph, plan: Mapping[str, Fusion]) -> set[tuple[str, s
 def keeps_dequantize(graph: Graph, node: Node) -> bool:
     """Whether a float layer keeps the standard DequantizeLinear, for runtimes that have 16-bit or fp8 kernels."""
     source = _activation_source(graph, node.input(0))
-    is_wide = source is not None and code_type(graph, source) not in ONNXRUNTIME.code_types
+    is_wide = source is not None and code_type(graph, source) not in CODE_TYPES
     return is_wide and not _is_fused_wrongly(graph, node)
 
 
@@ -55,10 +55,11 @@ def _activation_source(graph: Graph, tensor: str) -> Node | None:
 
 def _origin(graph: Graph, tensor: str) -> Node | None:
     """The node that computes a tensor's values, before any that the optimizer may remove, merge or look through."""
-    source = graph.producer(tensor)
-    while source and (isinstance(source.op.ranges, SameAsInput) or isinstance(source.op, ops.Pad | ops.Cast)):
-        source = graph.producer(source.inputs[0])
-    return source
+
+    def is_transparent(node: Node) -> bool:
+        return isinstance(node.op.ranges, SameAsInput) or isinstance(node.op, ops.Pad | ops.Cast)
+
+    return origin(graph, tensor, is_transparent)
 
 
 def _is_misread(graph: Graph, node: Node) -> bool:
@@ -74,26 +75,26 @@ def _is_misread(graph: Graph, node: Node) -> bool:
 def _is_fused_wrongly(graph: Graph, node: Node) -> bool:
     """Whether the optimizer would take a node that must stay in float for a quantized one."""
     if not isinstance(node.op, _LAYERS):
-        sources = [dequantizer(graph, name, ONNXRUNTIME) for name in node.inputs]
-        looks_fusable = all(source and code_type(graph, source) in ONNXRUNTIME.code_types for source in sources)
+        sources = [dequantizer(graph, name, FUSING) for name in node.inputs]
+        looks_fusable = all(source and code_type(graph, source) in CODE_TYPES for source in sources)
         computed = any(_activation_source(graph, name) for name in node.inputs)
-        kernel = ONNXRUNTIME.kernels.get(node.op.name)
+        kernel = FUSING.kernels.get(node.op.name)
         return kernel is not None and not kernel.composite and looks_fusable and computed and _is_quantized(graph, node)
     source = _activation_source(graph, node.inputs[0])
     if source is None:
         return False
-    weight, *bias = (dequantizer(graph, name, ONNXRUNTIME) for name in node.inputs[1:])
+    weight, *bias = (dequantizer(graph, name, FUSING) for name in node.inputs[1:])
     if weight is None and node.inputs[1] not in graph.constants:
         return False
-    if code_type(graph, source) in ONNXRUNTIME.code_types or weight is None or None in bias:
+    if code_type(graph, source) in CODE_TYPES or weight is None or None in bias:
         return True
     # MatMulNBits takes these, whatever their input is.
-    packs = code_type(graph, weight) in ONNXRUNTIME.code_types + NARROW_WEIGHT_TYPES
+    packs = code_type(graph, weight) in CODE_TYPES + NARROW_WEIGHT_TYPES
     return packs and node.op in (ops.MatMul(), ops.Gemm())
 
 
 def _is_quantized(graph: Graph, node: Node) -> bool:
-    return quantizer(graph, node.output, ONNXRUNTIME) is not None
+    return quantizer(graph, node.output, FUSING) is not None
 
 
 def _unfusing_readers(graph: Graph, node: Node, fusion: Fusion) -> Iterator[Node]:
@@ -104,7 +105,7 @@ def _unfusing_readers(graph: Graph, node: Node, fusion: Fusion) -> Iterator[Node
     varying = graph.descriptors[node.output].dynamic
     becomes_gemm = isinstance(node.op, ops.MatMul) and (len(varying) == 2 or not any(varying) or all(varying))
     for reader in graph.consumers(node.output):
-        leads_on = reader.op.name in ONNXRUNTIME.movers or isinstance(reader.op.ranges, Clamped)
+        leads_on = reader.op.name in FUSING.movers or isinstance(reader.op.ranges, Clamped)
         quantizes = isinstance(reader.op, ops.Quantize) or (leads_on and _is_quantized(graph, reader))
         if quantizes or (becomes_gemm and isinstance(reader.op, ops.Add)):
             yield reader

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import numerics, ops
+from jgraph.backends.onnxruntime.kernels import CODE_TYPES, FUSING, NARROW_WEIGHT_TYPES
+from jgraph.backends.onnxruntime.legalize.unsigned import is_lone_pair, to_unsigned
+from jgraph.formats.onnx.provenance import OPERATORS, QDQ, foreign_form
 from jgraph.ir import Graph, GraphBuilder, Node, Op
 from jgraph.ir.range_rules import NotQuantized
 from jgraph.numerics.arrays import Array
 from jgraph.ops.base import along
 from jgraph.passes.pairs import to_pairs
 from jgraph.passes.rewrite import rewrite
-from jgraph.passes.unsigned import is_lone_pair, to_unsigned
 from jgraph.targets.fusion import (
-    NARROW_WEIGHT_TYPES,
     Fusion,
     code_bounds,
     code_type,
@@ -25,8 +26,6 @@ from jgraph.targets.fusion import (
     quantizer,
     way_to,
 )
-from jgraph.targets.onnxruntime import ONNXRUNTIME
-from jgraph.targets.spelling import OPERATORS, QDQ, foreign_spelling
 
 # MatMulNBits splits weights that have no blocks into these.
 DEFAULT_BLOCK_SIZE = 32
@@ -35,17 +34,17 @@ BLOCK_SIZES = (16, 32, 64, 128, 256)
 
 def as_optimized(graph: Graph) -> tuple[Graph, dict[str, Fusion]]:
     """The graph whose values the runtime computes, and the fusions that it makes."""
-    graph, spelling = to_pairs(graph), foreign_spelling(graph)
+    graph, spelling = to_pairs(graph), foreign_form(graph)
     if spelling != QDQ:
         graph = graph if spelling == OPERATORS else to_unsigned(graph)
-        plan = fusions(graph, ONNXRUNTIME)
+        plan = fusions(graph, FUSING)
         return _with_scaled_filters(graph, plan), plan
     for rule in (_merge_pairs, _make_gemm, _quantize_constants, _quantize_rows):
         graph = rewrite(graph, functools.partial(rule, graph))
     graph = to_unsigned(graph, functools.partial(is_lone_pair, graph))
     plan = {
         name: fusion
-        for name, fusion in fusions(graph, ONNXRUNTIME).items()
+        for name, fusion in fusions(graph, FUSING).items()
         if not (end := fusion.output)
         or not any(code_bounds(graph, node, end) for node in way_to(graph, graph.node(name).output, end))
     }
@@ -55,7 +54,7 @@ def as_optimized(graph: Graph) -> tuple[Graph, dict[str, Fusion]]:
 def is_folded(graph: Graph, tensor: str) -> bool:
     """Whether the runtime holds a tensor as a float constant. jgraph's export has it fold a float layer's weights."""
     source = graph.producer(tensor)
-    if source and isinstance(source.op, ops.Dequantize) and foreign_spelling(graph) != QDQ:
+    if source and isinstance(source.op, ops.Dequantize) and foreign_form(graph) != QDQ:
         return graph.constants.keys() >= {*source.inputs}
     return tensor in graph.constants
 
@@ -92,16 +91,16 @@ def _with_scaled_filters(graph: Graph, plan: dict[str, Fusion]) -> Graph:
 def quantizes_activations(graph: Graph, node: Node) -> bool:
     """Whether a layer becomes MatMulNBits, which rounds its input to int8 in blocks."""
     weight = graph.producer(node.input(1))
-    if foreign_spelling(graph) != QDQ or node.op not in (ops.MatMul(), ops.Gemm()) or weight is None:
+    if foreign_form(graph) != QDQ or node.op not in (ops.MatMul(), ops.Gemm()) or weight is None:
         return False
     if not isinstance(op := weight.op, ops.Dequantize) or not graph.constants.keys() >= {*weight.inputs}:
         return False
-    source, reader = dequantizer(graph, node.inputs[0], ONNXRUNTIME), graph.sole_consumer(node.output)
-    if (source and code_type(graph, source) in ONNXRUNTIME.code_types) or (reader and reader.op.name == "Quantize"):
+    source, reader = dequantizer(graph, node.inputs[0], FUSING), graph.sole_consumer(node.output)
+    if (source and code_type(graph, source) in CODE_TYPES) or (reader and reader.op.name == "Quantize"):
         return False
     size = op.block_size
     fits = op.axis == 0 and size in BLOCK_SIZES if size else op.axis % 2 or is_per_tensor(graph, weight)
-    packs = code_type(graph, weight) in ONNXRUNTIME.code_types + NARROW_WEIGHT_TYPES
+    packs = code_type(graph, weight) in CODE_TYPES + NARROW_WEIGHT_TYPES
     return bool(fits) and packs and graph.descriptors[weight.output].ndim == 2
 
 
@@ -160,7 +159,7 @@ def _merge_pairs(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None
 
 def _make_gemm(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None:
     """A MatMul and the Add of a bias become a Gemm, if the rows can be counted ahead. Its bias is then quantized."""
-    if not isinstance(node.op, ops.Add) or quantizer(graph, node.output, ONNXRUNTIME) is None:
+    if not isinstance(node.op, ops.Add) or quantizer(graph, node.output, FUSING) is None:
         return None
     product, bias = sorted(node.inputs, key=graph.constants.__contains__)
     layer, result = graph.producer(product), graph.descriptors[node.output]
@@ -182,8 +181,8 @@ def _quantize_constants(graph: Graph, builder: GraphBuilder, node: Node) -> Node
     if not isinstance(node.op, ops.Conv | ops.ConvTranspose | ops.Gemm):
         return None
     constants, (x, weight), bias = builder.constants, node.inputs[:2], node.input(2)
-    source = dequantizer(graph, x, ONNXRUNTIME)
-    if source is None or quantizer(graph, node.output, ONNXRUNTIME) is None or not is_per_tensor(graph, source):
+    source = dequantizer(graph, x, FUSING)
+    if source is None or quantizer(graph, node.output, FUSING) is None or not is_per_tensor(graph, source):
         return None
     if source.inputs[1] not in constants or (bias and (bias not in constants or constants[bias].ndim != 1)):
         return None

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import ops
-from jgraph.backends.integer import floats
 from jgraph.backends.integer.rounding import divide, rounded
+from jgraph.backends.onnxruntime.arithmetic import floats
 from jgraph.backends.xla.convolution import shifted_slices
 from jgraph.backends.xla.kernels import MOST_TAPS, MOST_THIN_TERMS, recast
 from jgraph.ir import Graph, Node, Op
@@ -25,7 +25,7 @@ UNROLLED_TERMS = 16
 _ELEMENTWISE = (ops.Mul, ops.Div, ops.Sigmoid, ops.Silu, ops.HardSigmoid, ops.HardSwish, ops.LeakyRelu)
 
 
-def is_followed(op: Op) -> bool:
+def is_stepwise(op: Op) -> bool:
     """Whether `Stepwise` knows an elementwise op."""
     return type(op) in _ELEMENTWISE or op == ops.Gelu()
 
@@ -35,7 +35,7 @@ def in_runtime_order(graph: Graph, node: Node, constant_weight: bool) -> Op:
     op, result = node.op, graph.descriptors[node.output]
     if result.dtype != np.float32:
         return op
-    if is_followed(op):
+    if is_stepwise(op):
         return Stepwise(op)
     match op:
         case ops.Softmax() if op.axis % result.ndim == result.ndim - 1:

@@ -6,23 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from jgraph import ops
+from jgraph.backends.onnxruntime.kernels import FUSING, NARROW_WEIGHT_TYPES
+from jgraph.backends.onnxruntime.legalize.guards import Copy, guarded_inputs, keeps_dequantize
+from jgraph.backends.onnxruntime.legalize.unsigned import is_lone_pair, signed_activations, to_unsigned
+from jgraph.formats.onnx.provenance import QDQ, foreign_form
 from jgraph.formats.onnx.runtime_forms.folded import FoldedDequantize
-from jgraph.formats.onnx.runtime_forms.guards import Copy, guarded_inputs, keeps_dequantize
 from jgraph.ir import Graph, GraphBuilder, Node, Op
 from jgraph.ir.builder import Operand
 from jgraph.ir.range_rules import Clamped
 from jgraph.passes.pairs import to_pairs
 from jgraph.passes.rewrite import rewrite
-from jgraph.passes.unsigned import is_lone_pair, signed_activations, to_unsigned
-from jgraph.targets.fusion import NARROW_WEIGHT_TYPES, Fusion, code_bounds, dequantizer, fusions, way_to
-from jgraph.targets.onnxruntime import ONNXRUNTIME
-from jgraph.targets.spelling import QDQ, foreign_spelling
+from jgraph.targets.fusion import Fusion, code_bounds, dequantizer, fusions, way_to
 
 
 def for_runtime(graph: Graph) -> Graph:
     """The same function, in the forms that ONNX Runtime's optimizer handles well."""
     graph = to_pairs(graph)
-    if foreign_spelling(graph) == QDQ or not any(isinstance(node.op, ops.Dequantize) for node in graph.nodes):
+    if foreign_form(graph) == QDQ or not any(isinstance(node.op, ops.Dequantize) for node in graph.nodes):
         return graph
     # On Arm nothing converts int8, and its softmax kernel wraps around where it should saturate.
     fragile = any(isinstance(node.op, ops.Softmax) or not node.op.reads_values for node in graph.nodes)
@@ -33,13 +33,13 @@ def for_runtime(graph: Graph) -> Graph:
 
 class _Speller:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.plan = graph, fusions(graph, ONNXRUNTIME)
+        self.graph, self.plan = graph, fusions(graph, FUSING)
         self.guarded = guarded_inputs(graph, self.plan)
         self.measured = {node.inputs[0] for node in graph.nodes if not node.op.reads_values}
         operands = (source for fusion in self.plan.values() for source in (*fusion.inputs, fusion.bias))
         self.fused = {source.name for source in operands if source}
         kept = (node for node in graph.nodes if node.name not in self.plan and keeps_dequantize(graph, node))
-        sources = (dequantizer(graph, name, ONNXRUNTIME) for node in kept for name in node.inputs)
+        sources = (dequantizer(graph, name, FUSING) for node in kept for name in node.inputs)
         self.standard = self.fused | {source.name for source in sources if source}
 
     def spell(self, builder: GraphBuilder, node: Node) -> Node:
@@ -77,7 +77,7 @@ class _Speller:
     def _kernel(self, builder: GraphBuilder, node: Node, fusion: Fusion) -> Node:
         if fusion.dynamic and isinstance(node.op, ops.Conv):
             return _integer_convolution(builder, node, fusion)
-        if ONNXRUNTIME.kernels[node.op.name].weighted and node.input(2) and fusion.bias is None:
+        if FUSING.kernels[node.op.name].weighted and node.input(2) and fusion.bias is None:
             # The runtime would leave this layer in float, or quantize its bias.
             return _finish(builder, node, ops.Add(), _main(builder, node, node.op, *node.inputs[:2]), node.inputs[2])
         if fusion.output is None or self._leads_straight_to(node, fusion.output):

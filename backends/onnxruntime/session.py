@@ -1,0 +1,103 @@
+"""A file in ONNX Runtime, and the kernels that the runtime's optimizer chose for it."""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import onnx
+
+from jgraph.backends.onnxruntime.kernels import FUSING
+from jgraph.errors import FileError, require
+from jgraph.ir import Graph, Node
+from jgraph.targets import LayerKernel
+from jgraph.targets.fusion import dequantizer, fuse, quantizer
+
+_INTEGER_KERNELS = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul")
+# What the optimizer adds to the name of a node that it replaces.
+_SUFFIXES = re.compile(r"(/MatMulAddFusion|_token_\d+)+$")
+
+
+def import_runtime() -> ModuleType:
+    """The `onnxruntime` module, with its telemetry off."""
+    # Only this variable stops the uploader, and only before the runtime starts. The call silences a started one.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    runtime = require("onnxruntime", "the export check")
+    runtime.disable_telemetry_events()
+    return runtime
+
+
+class OnnxRuntimeSession:
+    """An ONNX file on the runtime's CPU provider, with default options."""
+
+    def __init__(self, path: Path) -> None:
+        self._module = import_runtime()
+        self._path = path
+        self.runtime = f"ONNX Runtime {self._module.__version__}"
+        self._session = self._open(self._module.SessionOptions())
+        self.inputs = [value.name for value in self._session.get_inputs()]
+        self.outputs = [value.name for value in self._session.get_outputs()]
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The outputs of one batch, by name."""
+        with self._failing("run"):
+            return dict(zip(self.outputs, self._session.run(None, {name: inputs[name] for name in self.inputs})))
+
+    def layers(self, graph: Graph) -> list[LayerKernel]:
+        """How each of a graph's nodes runs in the model that the optimizer makes of the file."""
+        by_name: dict[str, str] = {}
+        by_tensor: dict[str, str] = {}
+        for proto in self._optimized_model().graph.node:
+            if proto.op_type.startswith(_INTEGER_KERNELS):
+                by_name |= dict.fromkeys((proto.name, _SUFFIXES.sub("", proto.name)), proto.op_type)
+                # Some kernels get a new name, or had none. They still write the layer's result or read its weight.
+                by_tensor |= dict.fromkeys((*proto.output, *(f"weight {name}" for name in proto.input)), proto.op_type)
+
+        def described(node: Node) -> LayerKernel:
+            kernels = [by_name.get(node.name), *(by_tensor.get(mark) for mark in _marks(graph, node))]
+            if kernel := next(filter(None, kernels), None):
+                return LayerKernel(node.name, node.op.name, kernel)
+            fusion = fuse(graph, node, FUSING)
+            reason = fusion if isinstance(fusion, str) else "the runtime did not fuse it in the file's form"
+            return LayerKernel(node.name, node.op.name, reason=reason)
+
+        return [described(node) for node in graph.nodes]
+
+    def _optimized_model(self) -> onnx.ModelProto:
+        with tempfile.TemporaryDirectory() as folder:
+            options = self._module.SessionOptions()
+            # The last level only changes layouts, and renames the nodes.
+            options.graph_optimization_level = self._module.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+            options.optimized_model_filepath = str(Path(folder) / "optimized.onnx")
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+            self._open(options)
+            return onnx.load(options.optimized_model_filepath, load_external_data=False)
+
+    def _open(self, options: Any) -> Any:
+        options.log_severity_level = 4
+        with self._failing("load"):
+            return self._module.InferenceSession(str(self._path), options, providers=["CPUExecutionProvider"])
+
+    @contextlib.contextmanager
+    def _failing(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The runtime's errors have no base of their own.
+            raise FileError(f"{self.runtime} cannot {action} '{self._path}': {error}") from error
+
+
+def _marks(graph: Graph, node: Node) -> Iterator[str]:
+    """The tensors by which a node's kernel can be recognized."""
+    kernel = FUSING.kernels.get(node.op.name)
+    if kernel and kernel.weighted:
+        yield node.output
+        weight = dequantizer(graph, node.inputs[1], FUSING)
+        if weight and weight.inputs[0] in graph.constants and graph.sole_consumer(weight.output):
+            yield f"weight {weight.inputs[0]}"
+    if kernel and (end := quantizer(graph, node.output, FUSING)):
+        yield end.output
