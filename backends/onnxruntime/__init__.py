@@ -6,7 +6,7 @@ from jgraph.backends.onnxruntime.arithmetic import ARITHMETIC
 from jgraph.backends.onnxruntime.kernels import FUSING
 from jgraph.backends.onnxruntime.legalize import PASSES
 from jgraph.backends.onnxruntime.session import OnnxRuntimeSession
-from jgraph.formats import onnx
+from jgraph.formats.onnx.export import write
 from jgraph.targets import WeightConstraint
 
 ONNXRUNTIME = replace(
@@ -15,7 +15,7 @@ ONNXRUNTIME = replace(
     weights=WeightConstraint(pair_bits=7, one_zero_point=True),
     legalize=PASSES,
     arithmetic=ARITHMETIC,
-    writers={".onnx": lambda graph, path, _: onnx.write(graph, path)},
+    writers={".onnx": write},
     session=OnnxRuntimeSession,
 )
 ONNXRUNTIME_VNNI = replace(ONNXRUNTIME, name="onnxruntime-vnni", weights=WeightConstraint(one_zero_point=True))
