@@ -80,3 +80,16 @@ def _stored_weight(graph: "Graph", tensor: str) -> tuple[np.ndarray, Quantizatio
         return None
     parameters = source.op.quantization([graph.constants.get(name) for name in source.inputs])
     return parameters and (graph.constants[source.inputs[0]], parameters)
+
+
+def real_widths(graph: "Graph") -> dict[str, int]:
+    """The bits of each value, for the constants whose format is narrower than the type that holds them."""
+    widths = {}
+    for node in graph.nodes:
+        found = _stored_weight(graph, node.output)
+        if found and (format := found[1].real_format):
+            codes, scale, zero_point = node.inputs
+            widths[codes] = format.bits
+            widths[scale] = format.scale_bits
+            widths[zero_point] = 0 if format.is_float else format.bits
+    return widths
