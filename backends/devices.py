@@ -7,23 +7,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jgraph.errors import UnsupportedError
+from jgraph.machine import COMPILER_OPTIONS, is_tracing
 from jgraph.numerics.arrays import Array
 
 # A `jax.Device`, a platform such as "cpu" or "gpu", one of its devices such as "gpu:1", or None for JAX's default.
 DeviceLike = Any
 
 BATCH_AXIS = "batch"
-
-# Only for speed: results must be right without them, because a nested `jit` cannot take any.
-COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
-if jax.__version_info__ < (0, 11):
-    # These releases drop optimization barriers before they fuse loops, and so recompute what a kernel reads often.
-    # Once barriers stay, the pass that compiles a tiny loop as one kernel has to go too, because it cannot take them.
-    COMPILER_OPTIONS["cpu"]["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
 
 
 def find_device(device: DeviceLike = None, mesh: Mesh | None = None) -> Any:
@@ -56,7 +49,7 @@ def jit(function: Callable[..., Any], device: DeviceLike = None, *, mesh: Mesh |
         options["out_shardings"] = NamedSharding(batch_mesh(mesh), PartitionSpec())
     found = find_device(device, mesh)
     nested = jax.jit(function, **options)
-    outermost = jax.jit(function, compiler_options=COMPILER_OPTIONS.get(found.platform), **options)
+    outermost = jax.jit(function, compiler_options=COMPILER_OPTIONS[found.platform], **options)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -64,13 +57,6 @@ def jit(function: Callable[..., Any], device: DeviceLike = None, *, mesh: Mesh |
             return (nested if is_tracing() else outermost)(*args, **kwargs)
 
     return call
-
-
-def is_tracing() -> bool:
-    """Whether the caller runs under `jit`, `grad`, `vmap` or the like."""
-    state = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return state != get_opaque_trace_state()
 
 
 def place(inputs: Any, device: DeviceLike = None, mesh: Mesh | None = None) -> Any:

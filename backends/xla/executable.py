@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jgraph.backends.devices import DeviceLike, batch_mesh, find_device, is_tracing, jit, place
+from jgraph.backends.devices import DeviceLike, batch_mesh, find_device, jit, place
 from jgraph.backends.xla.batching import (
     Batch,
     Signature,
@@ -26,6 +26,7 @@ from jgraph.backends.xla.program import Program, lower, select
 from jgraph.backends.xla.streams import core_count
 from jgraph.errors import DataError, GraphError
 from jgraph.ir import Descriptor, Graph
+from jgraph.machine import is_tracing
 from jgraph.numerics.arrays import Array
 from jgraph.passes.restore import with_tensors
 

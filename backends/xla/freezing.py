@@ -10,11 +10,12 @@ from jgraph import ops
 from jgraph.backends.xla.code import Code, split_parameters
 from jgraph.backends.xla.convolution import PatchConv, StridedConv
 from jgraph.backends.xla.kernels import recast
-from jgraph.backends.xla.narrow import NarrowProduct, fastest_code_type, pack
+from jgraph.backends.xla.narrow import NarrowProduct, pack
 from jgraph.backends.xla.simulation import Snap
 from jgraph.backends.xla.winograd import LEAST_TILES, SPAN, TILE, WinogradConv, transform_weight
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import SameAsInput
+from jgraph.machine import fastest_code_type
 from jgraph.numerics.arrays import Array
 from jgraph.passes.draft import Draft
 

@@ -1,8 +1,6 @@
 """Fake-quant layers whose inputs and weights have 8 bits or fewer, as exact products of their codes."""
 
-import functools
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +9,10 @@ import numpy as np
 from jgraph.backends.xla.convolution import ConvKernel, product
 from jgraph.ir import Op
 from jgraph.ir.range_rules import Measured
-from jgraph.numerics.arrays import Array
+from jgraph.numerics.arrays import Array, along
 
 # With fewer rows, rearranging the codes takes longer than multiplying floats.
 LEAST_ROWS = 16
-
-
-@functools.cache
-def fastest_code_type() -> str:
-    """int8, or bfloat16, which holds every code exactly, where XLA has vector instructions for it but not for int8."""
-    cpu = Path("/proc/cpuinfo")
-    has_bfloat16 = cpu.exists() and "avx512_bf16" in cpu.read_text()
-    return "bfloat16" if has_bfloat16 and jax.__version_info__ < (0, 11) else "int8"
 
 
 def pack(
@@ -74,7 +64,7 @@ class NarrowProduct(Op):
     ) -> Array:
         if x.size < LEAST_ROWS * x.shape[-1]:
             y = self._multiply(x, weight, 0)
-            return y + _spread(bias, y)
+            return y + along(bias, -1, y.ndim)
         fits, inverse_scale, centre = mode[0] > 0, mode[1], mode[2]
 
         def narrow() -> Array:
@@ -87,13 +77,9 @@ class NarrowProduct(Op):
         # Scaling comes after the branch, where XLA fuses it with the next op.
         sums = jax.lax.cond(fits, narrow, wide)
         if codes.dtype == np.int8:
-            exact = (sums + _spread(offset, sums)).astype(np.float32)
+            exact = (sums + along(offset, -1, sums.ndim)).astype(np.float32)
             sums = jnp.where(fits, exact, jax.lax.bitcast_convert_type(sums, np.float32))
-        return sums * _spread(factor, sums) + _spread(bias, sums)
+        return sums * along(factor, -1, sums.ndim) + along(bias, -1, sums.ndim)
 
     def _multiply(self, x: Array, weight: Array, fill: Array) -> Array:
         return self.kernel.accumulate(x, weight, fill) if self.kernel else product(x, weight)
-
-
-def _spread(vector: Array, like: Array) -> Array:
-    return jax.lax.broadcast(vector, like.shape[:-1])

@@ -1,8 +1,9 @@
 """Builds a graph node by node, checking each as it is added."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -11,15 +12,17 @@ from jgraph.errors import Error, GraphError, ShapeError, suggest
 from jgraph.ir.descriptor import UNNAMED, Descriptor
 from jgraph.ir.graph import Graph, Node
 from jgraph.ir.inference import Example, Spec, infer_node
+from jgraph.ir.names import Names
 from jgraph.ir.op import Op
 from jgraph.ir.range_rules import SameAsInput
+from jgraph.ir.report import Report
 from jgraph.numerics.arrays import is_float
 
 # A tensor's name, an array that becomes a constant, or None for an input that is left out.
 Operand = str | np.ndarray | np.generic | None
 
 
-class GraphBuilder:
+class GraphBuilder(Names):
     """Collects inputs, constants and nodes. Descriptors flow forward as each node is added.
 
     To learn which sizes may vary, it follows a second example whose dynamic sizes are doubled. That is a guide for
@@ -27,7 +30,9 @@ class GraphBuilder:
     """
 
     def __init__(self, name: str = "graph", metadata: Mapping[str, str] | None = None) -> None:
+        super().__init__()
         self.name = name
+        self.report: Report | None = None
         self.metadata = dict(metadata or {})
         self.inputs: list[str] = []
         self.nodes: list[Node] = []
@@ -38,13 +43,18 @@ class GraphBuilder:
         self._declared: dict[str, tuple[int | str, ...]] = {}
         self._varying: set[str] = set()
         self._producers: dict[str, Node] = {}
-        self._taken: set[str] = set()
-        self._suffixes: Counter[str] = Counter()
 
     @classmethod
-    def like(cls, graph: Graph) -> "GraphBuilder":
-        """A builder with a graph's inputs and constants but none of its nodes, whose names it keeps free."""
+    def succeeding(cls, graph: Graph) -> Self:
+        """An empty builder for a new version of a graph. It has the graph's name, metadata and report."""
         builder = cls(graph.name, graph.metadata)
+        builder.report = graph.report
+        return builder
+
+    @classmethod
+    def like(cls, graph: Graph) -> Self:
+        """A builder with all of a graph but its nodes, whose names it keeps free."""
+        builder = cls.succeeding(graph)
         for name in graph.inputs:
             builder.input(name, graph.descriptors[name])
         for name, value in graph.constants.items():
@@ -55,19 +65,6 @@ class GraphBuilder:
 
     def __contains__(self, tensor: str) -> bool:
         return tensor in self.descriptors
-
-    def reserve(self, names: Iterable[str]) -> None:
-        """Keeps `fresh` from giving out names that will be needed later."""
-        self._taken.update(names)
-
-    def fresh(self, wanted: str) -> str:
-        """A name that no tensor or node has: the wanted one, with a number after it if need be."""
-        name = wanted
-        while name in self._taken:
-            self._suffixes[wanted] += 1
-            name = f"{wanted}_{self._suffixes[wanted]}"
-        self._taken.add(name)
-        return name
 
     def input(self, name: str, descriptor: Descriptor) -> str:
         """Declares an input of the graph."""
@@ -94,6 +91,10 @@ class GraphBuilder:
         """Adds a node and returns its first output's name. See `add_node`."""
         return self.add_node(op, *inputs, name=name, outputs=[output] if output else None).output
 
+    def add_step(self, owner: str, op: Op, *inputs: Operand, output: str | None = None) -> str:
+        """Adds a node that computes part of the layer or tensor `owner`, as "owner/op". Returns its first output."""
+        return self.add(op, *inputs, name=self.step(owner, op.name), output=output)
+
     def add_node(self, op: Op, *inputs: Operand, name: str | None = None, outputs: Sequence[str] | None = None) -> Node:
         """Adds a node under exactly this name, or a fresh one.
 
@@ -119,8 +120,7 @@ class GraphBuilder:
         if len(node.outputs) > len(examples):
             raise ShapeError(f"{node} gives {len(examples)} outputs, not {len(node.outputs)}.")
         if not node.outputs:
-            wanted = [node.name] if len(examples) == 1 else [f"{node.name}:{i}" for i in range(len(examples))]
-            node = replace(node, outputs=tuple(self.fresh(n) if n in self.descriptors else n for n in wanted))
+            node = self._name_outputs(node, len(examples))
         varying = not self._varying.isdisjoint(node.inputs)
         doubled = self._infer_doubled(node) if varying else examples
         for index, (name, example) in enumerate(zip(node.outputs, examples)):
@@ -175,7 +175,12 @@ class GraphBuilder:
             {name: value for name, value in self.constants.items() if name in needed},
             {name: self._as_declared(name) for name in self.descriptors if name in needed},
             self.metadata,
+            self.report,
         )
+
+    def _name_outputs(self, node: Node, count: int) -> Node:
+        wanted = [node.name] if count == 1 else [f"{node.name}:{index}" for index in range(count)]
+        return replace(node, outputs=tuple(self.fresh(name) if name in self.descriptors else name for name in wanted))
 
     def _as_declared(self, name: str) -> Descriptor:
         descriptor, declared = self.descriptors[name], self._declared.get(name)

@@ -1,14 +1,15 @@
 """The immutable graph."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
 from jgraph.errors import GraphError, suggest
 from jgraph.ir.descriptor import Descriptor
+from jgraph.ir.names import ByName
 from jgraph.ir.op import Op
 from jgraph.ir.report import Report
 from jgraph.numerics import dequantize
@@ -72,7 +73,10 @@ class Graph(Tabular):
 
     def __post_init__(self) -> None:
         for name in ("constants", "descriptors", "metadata"):
-            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
+            object.__setattr__(self, name, ByName(getattr(self, name)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, tuple(getattr(self, each.name) for each in fields(self))
 
     def descriptor(self, tensor: str) -> Descriptor:
         """A tensor's descriptor, or an error that offers the nearest names."""
@@ -109,6 +113,10 @@ class Graph(Tabular):
 
     @cached_property
     def weights(self) -> Mapping[str, QuantizedWeight]:
+        return self.quantized_weights
+
+    @cached_property
+    def quantized_weights(self) -> Mapping[str, QuantizedWeight]:
         """The quantized weights by layer name. A layer's further weights are under "name:input index"."""
         weights: dict[str, QuantizedWeight] = {}
         for node in self.nodes:
@@ -121,7 +129,7 @@ class Graph(Tabular):
                     key = f"{node.name}:{index}" if node.name in weights else node.name
                     codes = self.constants[source.inputs[0]]
                     weights[key] = QuantizedWeight(codes, found.scale, found.zero_point, found.axis, found.block_size)
-        return MappingProxyType(weights)
+        return ByName(weights)
 
     @property
     def nbytes(self) -> int:
@@ -161,6 +169,14 @@ class Graph(Tabular):
             for name in dict.fromkeys(node.inputs if node.op.reads_values else ()):
                 consumers.setdefault(name, []).append(node)
         return {name: tuple(nodes) for name, nodes in consumers.items()}
+
+
+def _restored(*values: Any) -> Graph:
+    """A graph from its pickled or copied fields. NumPy's copies are writeable, and a graph's constants are not."""
+    graph = Graph(*values)
+    for value in graph.constants.values():
+        value.flags.writeable = False
+    return graph
 
 
 def stored_bits(dtype: np.dtype) -> int:

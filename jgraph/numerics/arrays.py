@@ -20,6 +20,16 @@ def is_float(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating)) and np.dtype(dtype).itemsize > 1
 
 
+def along(vector: Array, axis: int, ndim: int) -> Array:
+    """A vector, or a single value, reshaped to broadcast along one axis of a tensor with `ndim` axes.
+
+    Example:
+        >>> along(np.arange(3), axis=1, ndim=4).shape
+        (1, 3, 1, 1)
+    """
+    return vector.reshape([vector.size if other == axis % ndim else 1 for other in range(ndim)])
+
+
 def divide_exactly(x: Array, divisor: Array) -> Array:
     """A true division. XLA would multiply by the reciprocal of a scalar or constant, which moves ties."""
     if namespace(x, divisor) is np:

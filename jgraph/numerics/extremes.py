@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph.errors import ShapeError
+from jgraph.machine import COMPILER_OPTIONS
 from jgraph.numerics.arrays import Array, is_float
 
 # An array with more values does not stay in a CPU's cache from one reduction to the next.
@@ -36,7 +37,7 @@ def min_max(x: Array, axes: int | tuple[int, ...] = 3) -> jax.Array:
         return _reduce(x, x, axes)
     # Compiler options are allowed only outside any other jit.
     with jax.core.eval_context():
-        return _reduce_folded(_fold(x, x.ndim - len(axes)), x)
+        return _reduce_folded(_compiled_fold()(x, x.ndim - len(axes)), x)
 
 
 @functools.partial(jax.jit, static_argnames="axes")
@@ -56,9 +57,16 @@ def _is_worth_folding(x: Array, axes: tuple[int, ...]) -> bool:
     return trailing and on_one_cpu and math.prod(x.shape[axis] for axis in axes) >= ROWS * LANES
 
 
-@functools.partial(jax.jit, static_argnames="leading", compiler_options={"xla_cpu_prefer_vector_width": 512})
+@functools.cache
+def _compiled_fold() -> Callable[[Array, int], jax.Array]:
+    return jax.jit(_fold, static_argnames="leading", compiler_options=COMPILER_OPTIONS["cpu"])
+
+
 def _fold(x: Array, leading: int) -> jax.Array:
-    """Each block's minima and maxima, from one read of the array. A loop has one result, so they are complex pairs."""
+    """Each block's minima and maxima, as the real and imaginary parts of one complex array.
+
+    XLA writes one array per loop, so two separate results would read the input twice.
+    """
     x = x.reshape(*x.shape[:leading], -1)
     blocks = x.shape[-1] // (ROWS * LANES)
     rows = jnp.unstack(x[..., : blocks * ROWS * LANES].reshape(*x.shape[:-1], blocks, ROWS, LANES), axis=-2)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jgraph.ir import Op
-from jgraph.numerics.arrays import Array, is_float
+from jgraph.numerics.arrays import Array, along, is_float  # noqa: F401
 
 # "channels_first" is ONNX's NCHW with OIHW weights; "channels_last" is Flax's NHWC with HWIO weights. Any rank.
 Layout = Literal["channels_first", "channels_last"]
@@ -67,8 +67,3 @@ def as_indices(x: Array) -> Array:
 def widen(x: Array) -> Array:
     """Half precision as float32, for sums that would overflow or lose their small terms."""
     return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
-
-
-def along(vector: Array, axis: int, ndim: int) -> Array:
-    """A vector reshaped to broadcast along one axis of a tensor."""
-    return vector.reshape([vector.size if other == axis % ndim else 1 for other in range(ndim)])

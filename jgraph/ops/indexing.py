@@ -14,8 +14,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from jgraph.ir import Op
 from jgraph.ir.range_rules import Measured, NotQuantized, SameAsInput, UnionOfInputs
-from jgraph.numerics.arrays import Array, namespace
-from jgraph.ops.base import along, check_indices, check_same_dtype
+from jgraph.numerics.arrays import Array, along, namespace
+from jgraph.ops.base import check_indices, check_same_dtype
 
 
 @dataclass(frozen=True)

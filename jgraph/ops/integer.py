@@ -8,8 +8,7 @@ import numpy as np
 
 from jgraph.ir import Op
 from jgraph.ir.range_rules import NotQuantized
-from jgraph.numerics.arrays import Array
-from jgraph.ops.base import along
+from jgraph.numerics.arrays import Array, along
 from jgraph.ops.linear import Conv, Convolution
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jgraph.ir import Op
 from jgraph.ir.range_rules import Measured
-from jgraph.numerics.arrays import Array
-from jgraph.ops.base import along, check_float, check_same_dtype
+from jgraph.numerics.arrays import Array, along
+from jgraph.ops.base import check_float, check_same_dtype
 from jgraph.ops.windows import Windowed
 
 

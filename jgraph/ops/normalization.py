@@ -9,8 +9,8 @@ import numpy as np
 
 from jgraph.ir import Op
 from jgraph.ir.range_rules import Bounded, Measured
-from jgraph.numerics.arrays import Array, namespace
-from jgraph.ops.base import AlongAxis, along, check_float, widen
+from jgraph.numerics.arrays import Array, along, namespace
+from jgraph.ops.base import AlongAxis, check_float, widen
 from jgraph.ops.windows import Spatial
 
 
@@ -26,9 +26,9 @@ class BatchNormalization(Spatial):
         channels = x.shape[self.channel_axis]
         if any(vector.shape != (channels,) for vector in (scale, bias, mean, variance)):
             raise ValueError(f"its scale, bias, mean and variance must each have shape [{channels}]")
-        shape = (-1,) + (1,) * (x.ndim - 1 - self.channel_axis % x.ndim)
         factor = scale / namespace(variance).sqrt(variance + self.epsilon)
-        return ((x - mean.reshape(shape)) * factor.reshape(shape) + bias.reshape(shape)).astype(x.dtype)
+        mean, factor, bias = (along(vector, self.channel_axis, x.ndim) for vector in (mean, factor, bias))
+        return ((x - mean) * factor + bias).astype(x.dtype)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph.ir.range_rules import Averaged, Measured, SameAsInput
-from jgraph.numerics.arrays import Array, is_float
-from jgraph.ops.base import along, check_float
+from jgraph.numerics.arrays import Array, along, is_float
+from jgraph.ops.base import check_float
 from jgraph.ops.windows import Spatial, Window, Windowed
 
 

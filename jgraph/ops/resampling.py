@@ -13,8 +13,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from jgraph.ir import Op
 from jgraph.ir.range_rules import Averaged, Measured, RangeRule, SameAsInput
-from jgraph.numerics.arrays import Array, is_float, namespace
-from jgraph.ops.base import along, check_float, check_length
+from jgraph.numerics.arrays import Array, along, is_float, namespace
+from jgraph.ops.base import check_float, check_length
 
 Coordinates = Literal[
     "half_pixel",

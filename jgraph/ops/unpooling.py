@@ -9,8 +9,8 @@ import numpy as np
 
 from jgraph.ir import Op
 from jgraph.ir.range_rules import Measured, NotQuantized, UnionOfInputs
-from jgraph.numerics.arrays import Array
-from jgraph.ops.base import along, as_indices, check_indices, check_length
+from jgraph.numerics.arrays import Array, along
+from jgraph.ops.base import as_indices, check_indices, check_length
 from jgraph.ops.pooling import MaxPool, Pool
 from jgraph.ops.windows import Window
 

@@ -22,7 +22,7 @@ def to_layout(graph: Graph, layout: Layout) -> Graph:
     if all(node.op.layout == layout for node in graph.nodes if isinstance(node.op, Spatial)):
         return graph
     change = LayoutChange(graph, layout)
-    return replace(change.draft.build([change.view(name) for name in graph.outputs]), report=graph.report)
+    return change.draft.build([change.view(name) for name in graph.outputs])
 
 
 class LayoutChange:

@@ -1,7 +1,6 @@
 """Gives back tensors that equalization replaced, so that a name always means the same values."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from jgraph import ops
 from jgraph.ir import Graph, GraphBuilder
@@ -20,4 +19,4 @@ def with_tensors(graph: Graph, names: Iterable[str]) -> Graph:
     for item in wanted:
         factors = spread(item.factors, graph.descriptors[item.tensor].shape, item.axis)
         builder.add(ops.Mul(), item.tensor, factors, name=builder.fresh(f"{item.origin}/restore"), output=item.origin)
-    return replace(builder.build([*graph.outputs, *(item.origin for item in wanted)]), report=graph.report)
+    return builder.build([*graph.outputs, *(item.origin for item in wanted)])

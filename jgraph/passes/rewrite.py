@@ -1,7 +1,6 @@
 """The driver that most passes share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from jgraph.ir import Graph, GraphBuilder, Node
 
@@ -16,4 +15,4 @@ def rewrite(graph: Graph, *rules: Rule, outputs: Sequence[str] | None = None) ->
     for node in graph.nodes:
         if not any(rule(builder, node) for rule in rules):
             builder.append(node)
-    return replace(builder.build(graph.outputs if outputs is None else outputs), report=graph.report)
+    return builder.build(graph.outputs if outputs is None else outputs)

@@ -1,7 +1,6 @@
 """Recovers layers from the primitives that JAX and ONNX exporters break them into."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from jgraph.ir import Graph, GraphBuilder, Node
 from jgraph.passes.recover import activations, gates, linear, normalization, reductions
@@ -18,7 +17,7 @@ def recover_layers(graph: Graph, weights: Collection[str] = ()) -> Graph:
     matcher = Matcher(GraphBuilder.like(graph), weights, graph)
     for node in graph.nodes:
         _recover(matcher, node)
-    return replace(matcher.builder.build(graph.outputs), report=graph.report)
+    return matcher.builder.build(graph.outputs)
 
 
 def _recover(matcher: Matcher, node: Node) -> None:

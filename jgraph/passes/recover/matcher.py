@@ -166,7 +166,7 @@ class Matcher:
 
     def step(self, node: Node, op: Op, *inputs: Operand, name: str | None = None) -> str:
         """Adds a node on the way to the replacement of `node`."""
-        output = self.builder.fresh(f"{node.output}/{op.name.lower()}")
+        output = self.builder.step(node.output, op.name)
         return self.builder.add(op, *inputs, name=name or output, output=output)
 
     def spans(self, tensor: str, shape: tuple[int, ...], axes: Collection[int]) -> bool:

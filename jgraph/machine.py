@@ -1,0 +1,66 @@
+"""Everything that depends on JAX's version or on the CPU. No other module asks about either."""
+
+import functools
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+from numpy._core._multiarray_umath import __cpu_features__
+
+Options = dict[str, str | int | bool]
+
+# Before 0.11, XLA removes optimization barriers before it fuses loops, and has no vector kernel for int8 products.
+_BEFORE_JAX_0_11 = jax.__version_info__ < (0, 11)
+
+
+def cpu_has(feature: str) -> bool:
+    """Whether the CPU has a feature, by NumPy's name for it, such as "AVX512F" or "AVX512VNNI"."""
+    return bool(__cpu_features__.get(feature))
+
+
+def fastest_code_type() -> str:
+    """The dtype in which XLA multiplies 8-bit codes fastest on this CPU. bfloat16 holds every code exactly."""
+    return "bfloat16" if _BEFORE_JAX_0_11 and cpu_has("AVX512BF16") else "int8"
+
+
+def is_tracing() -> bool:
+    """Whether the caller runs under `jit`, `grad`, `vmap` or the like."""
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return state != get_opaque_trace_state()
+
+
+class _CompilerOptions(dict[str, Options]):
+    """XLA's speed options by platform, without those that this version of XLA does not know.
+
+    They are tried at first use, because compiling at import would start JAX before a script can configure it.
+    """
+
+    def __missing__(self, platform: str) -> Options:
+        wanted = _cpu_options() if platform == "cpu" else {}
+        self[platform] = {name: value for name, value in wanted.items() if xla_accepts(platform, name, value)}
+        return self[platform]
+
+
+# Results must be right without these options, because a nested `jit` cannot take any.
+COMPILER_OPTIONS = _CompilerOptions()
+
+
+def _cpu_options() -> Options:
+    options: Options = {"xla_cpu_prefer_vector_width": 512}
+    if _BEFORE_JAX_0_11:
+        # The first pass removes the barriers that stop XLA from recomputing a tensor for each of its readers.
+        # The second compiles a tiny loop as one kernel, and fails on a loop that still holds a barrier.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
+    return options
+
+
+@functools.cache
+def xla_accepts(platform: str, name: str, value: str | int | bool) -> bool:
+    """Whether XLA compiles with this option. One that it does not know is an error."""
+    with jax.core.eval_context(), jax.default_device(jax.local_devices(backend=platform)[0]):
+        try:
+            jax.jit(lambda x: x).lower(np.int32(0)).compile({name: value})
+        except jax.errors.JaxRuntimeError:
+            return False
+    return True
