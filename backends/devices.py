@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jgraph.errors import UnsupportedError
+from jgraph.errors import DataError, UnsupportedError
 from jgraph.machine import COMPILER_OPTIONS, is_tracing
 from jgraph.numerics.arrays import Array
 
@@ -63,14 +64,26 @@ def place(inputs: Any, device: DeviceLike = None, mesh: Mesh | None = None) -> A
     """A batch on the device, or split across the mesh. Every host passes the whole batch.
 
     An array whose first axis does not divide among the devices goes whole to each. Either way a jitted function gives
-    the results that it would on one device.
+    the results that it would on one device. An array that is already spread over several hosts is only resharded.
+
+    Raises:
+        DataError: The hosts of the mesh passed different batches.
     """
+    if mesh is not None and batch_mesh(mesh).is_multi_process:
+        _check_hosts_agree([value for value in jax.tree.leaves(inputs) if _is_local(value)], batch_mesh(mesh))
     return _put(inputs, device, mesh, split=True)
 
 
 def replicate(values: Any, device: DeviceLike = None, mesh: Mesh | None = None) -> Any:
     """Parameters on the device, or a whole copy on each of the mesh's."""
     return _put(values, device, mesh, split=False)
+
+
+def to_host(value: Array) -> np.ndarray:
+    """An array's values. If it is split among several hosts, all of them must call this."""
+    if _is_local(value) or value.is_fully_replicated:
+        return np.asarray(value)
+    return np.asarray(_gather(value.sharding.mesh)(value))
 
 
 def _put(values: Any, device: DeviceLike, mesh: Mesh | None, split: bool) -> Any:
@@ -82,9 +95,38 @@ def _put(values: Any, device: DeviceLike, mesh: Mesh | None, split: bool) -> Any
     def put(value: Array) -> Array:
         divides = split and np.ndim(value) > 0 and len(value) % devices.size == 0
         sharding = NamedSharding(devices, PartitionSpec(BATCH_AXIS) if divides else PartitionSpec())
-        if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
+        if not _is_local(value):
             return jax.device_put(value, sharding)
-        value = np.asarray(value)
-        return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+        # As in `device_put`, a 64-bit array keeps its width only if it is JAX's.
+        with jax.enable_x64(jax.enable_x64.value or isinstance(value, jax.Array)):
+            value = np.asarray(value)
+            return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
 
     return jax.tree.map(put, values)
+
+
+def _is_local(value: Array) -> bool:
+    """Whether this host holds all of an array's values."""
+    return not isinstance(value, jax.core.Tracer) and getattr(value, "is_fully_addressable", True)
+
+
+def _check_hosts_agree(arrays: list[Array], mesh: Mesh) -> None:
+    """Compares checksums across the hosts. Each takes its devices' rows from its own copy, so the copies must match."""
+    if not arrays or is_tracing():
+        return
+    checksum = zlib.crc32(repr([np.shape(array) for array in arrays]).encode())
+    for array in arrays:
+        checksum = zlib.crc32(np.asarray(array).tobytes(), checksum)
+    by_device = _put(np.full(mesh.size, checksum, np.uint32), None, mesh, split=True)
+    checksums = to_host(by_device)
+    if (checksums != checksums[0]).any():
+        other = mesh.devices[np.argmax(checksums != checksums[0])].process_index
+        raise DataError(
+            f"hosts {mesh.devices[0].process_index} and {other} passed different data. Every host of a mesh must pass "
+            "the same samples in the same order, so give any shuffling or augmentation the same seed on each."
+        )
+
+
+@functools.lru_cache(maxsize=8)
+def _gather(mesh: Mesh) -> Callable[[Array], Array]:
+    return jit(lambda x: x, mesh=mesh)

@@ -16,7 +16,7 @@ from jgraph.backends.xla.samples import batched_inputs, splits
 from jgraph.backends.xla.streams import in_streams
 from jgraph.ir import Graph
 from jgraph.ir.inference import Example, Spec
-from jgraph.numerics.arrays import Array, namespace
+from jgraph.numerics.arrays import Array, keep_width, namespace
 
 Batch = dict[str, Any]
 # From parameters and inputs to outputs.
@@ -107,7 +107,7 @@ def run_streamed(run: Callable[[Batch, Batch], Batch], inputs: Batch, split: Spl
     """Each worker's share as a call of its own to a jitted `run_chunks`, side by side on the CPU's cores."""
     chunks, others = split.chunks({name: np.asarray(inputs[name]) for name in split.batched}), split.others(inputs)
     starts = range(0, split.workers * split.count, split.count)
-    shares = [{name: value[start : start + split.count] for name, value in chunks.items()} for start in starts]
+    shares = [{name: keep_width(x[start : start + split.count]) for name, x in chunks.items()} for start in starts]
     parts = in_streams(functools.partial(run, others), shares)
     return split.joined({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
 

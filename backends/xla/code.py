@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jgraph import ops
+from jgraph.backends.xla.indices import IndexCheck
 from jgraph.backends.xla.inputs import Pinned
 from jgraph.ir import Graph, Op, evaluate
-from jgraph.ir.evaluator import narrow, static_tensors
-from jgraph.numerics.arrays import Array
+from jgraph.ir.evaluator import static_tensors
+from jgraph.numerics.arrays import Array, is_64_bit, keep_width, to_jax
 from jgraph.passes.layout_rules import Order
 
 # Sees a tensor as it is stored, whose axis i is the declared axis `axes[i]`, and returns what its consumers get.
@@ -54,15 +54,23 @@ class Code:
         reduced = self.platform != "cpu" and jax.default_matmul_precision.value is None
         with jax.default_matmul_precision("highest") if reduced else contextlib.nullcontext():
             results = evaluate(self.graph, values, tapped if tap else None)
-        return {name: _as_jax(results[name], name) for name in self.outputs}
+        return {name: to_jax(results[name]) for name in self.outputs}
 
-    def pin(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
-        """A batch that is ready for `jit`: inputs that decide shapes stay static, and none wraps around in 32 bits."""
+    def pin(self, inputs: Mapping[str, Array], params: Mapping[str, Array] | None = None) -> dict[str, Any]:
+        """A batch that is ready for `jit`: inputs that decide shapes stay static, and 64-bit ones keep their width.
+
+        Raises:
+            DataError: An input leads to an index that is out of bounds. Traced values cannot be checked.
+        """
+        given = {**(params or {}), **inputs}
+        needed = [given.get(name) for name in self._check_indices.needed_from_outside]
+        if not any(value is None or isinstance(value, jax.core.Tracer) for value in needed):
+            self._check_indices(given)
 
         def ready(name: str, value: Array) -> Any:
             if name in self.static_inputs and not isinstance(value, jax.core.Tracer):
                 return Pinned.of(value)
-            return narrow(value, name) if isinstance(value, np.ndarray) else value
+            return keep_width(value)
 
         return {name: ready(name, value) for name, value in inputs.items()}
 
@@ -74,7 +82,18 @@ class Code:
     def _operand(self, name: str, value: Any) -> Array:
         if isinstance(value, Pinned):
             return value.value
-        return value if name in self.static_inputs else _as_jax(value, name)
+        if name in self.static_inputs:
+            return value
+        # A caller's own `jit` narrows 64-bit inputs, but what is computed from them still needs the declared width.
+        dtype = self.graph.descriptors[name].dtype
+        return to_jax(value, dtype if is_64_bit(dtype) else None)
+
+    @cached_property
+    def _check_indices(self) -> IndexCheck:
+        graph = self.graph
+        params = {name for node in graph.nodes for name in node.inputs if graph.producer(name) is None}
+        origins = dict.fromkeys(params, frozenset[str]()) | {name: frozenset([name]) for name in graph.inputs}
+        return IndexCheck(graph, origins)
 
     @cached_property
     def _identity(self) -> tuple[Any, ...]:
@@ -114,7 +133,3 @@ def _structure(graph: Graph) -> tuple[Any, ...]:
     given = {name for node in graph.nodes for name in node.inputs if name and graph.producer(name) is None}
     shapes = frozenset((name, graph.descriptors[name].dims) for name in given)
     return nodes, graph.inputs, graph.outputs, constants, shapes
-
-
-def _as_jax(value: Array, name: str) -> Array:
-    return value if isinstance(value, jax.Array) else jnp.asarray(narrow(np.asarray(value), name))

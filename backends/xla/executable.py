@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from jgraph.backends.devices import DeviceLike, batch_mesh, find_device, jit, place
@@ -21,14 +22,17 @@ from jgraph.backends.xla.batching import (
     signature,
 )
 from jgraph.backends.xla.code import Code, split_parameters
+from jgraph.backends.xla.host import StagedExecutable
 from jgraph.backends.xla.inputs import check_inputs
 from jgraph.backends.xla.program import Program, lower, select
 from jgraph.backends.xla.streams import core_count
 from jgraph.errors import DataError, GraphError
 from jgraph.ir import Descriptor, Graph
 from jgraph.machine import is_tracing
-from jgraph.numerics.arrays import Array
+from jgraph.numerics.arrays import Array, is_64_bit, keep_width, to_jax
+from jgraph.passes.host import split_at_host
 from jgraph.passes.restore import with_tensors
+from jgraph.targets import Target
 
 logger = logging.getLogger(__name__)
 
@@ -67,11 +71,11 @@ class Executable:
     def apply(self, params: Batch, inputs: Any) -> Any:
         """The call as a pure function of the parameters."""
         launch = self.launch
-        batch = launch.code.pin(check_inputs(dict(launch.inputs), inputs))
         if params.keys() != self.params.keys():
             raise DataError(
                 f"params must have the keys of .params; {min(params.keys() ^ self.params.keys())!r} differs."
             )
+        batch = launch.code.pin(check_inputs(dict(launch.inputs), inputs), params)
         if is_tracing():
             outputs = _jitted(launch)[0](params, batch)
         elif self.program and all(params[name] is value for name, value in self.program.params.items()):
@@ -79,6 +83,7 @@ class Executable:
             outputs = _run_now(replace(launch, code=frozen.key), frozen.params, batch)
         else:
             outputs = _run_now(launch, params, batch)
+        outputs = {name: _for_caller(value) for name, value in outputs.items()}
         names = launch.code.outputs
         return outputs[names[0]] if len(names) == 1 else {name: outputs[name] for name in names}
 
@@ -101,6 +106,7 @@ def compile(
     outputs: str | Iterable[str] | None = None,
     integer: bool = False,
     mesh: Mesh | None = None,
+    target: Target | str | None = None,
 ) -> Executable:
     """The whole graph as one jitted function. XLA compiles it at the first call with each shape of inputs.
 
@@ -110,14 +116,32 @@ def compile(
         outputs: The tensors to return, by name, in place of the graph's outputs.
         integer: Whether to use the target runtime's own integer arithmetic.
         mesh: Devices to split each batch across. Every host passes the whole batch and gets all results.
+        target: The runtime whose arithmetic `integer` follows, such as "litert-micro". The graph's own by default.
+
+    Returns:
+        A function from an array, or a dict of arrays by name, to the outputs. If the graph ends in ops whose sizes
+        depend on the data, those run on the host, and the function cannot be traced.
+
+    Raises:
+        GraphError: `outputs` names a tensor that the graph lacks.
+        UnsupportedError: There is no such device, or the target has no integer arithmetic for the graph.
+
+    Example:
+        >>> import jax, numpy as np, jgraph as jg
+        >>> graph = jg.trace(jax.nn.relu, np.zeros((1, 2), np.float32))
+        >>> jg.compile(graph)([[-1.0, 2.0]]).tolist()
+        [[0.0, 2.0]]
     """
     if not isinstance(graph, Graph):
         raise GraphError(f"compile takes a Graph, not a {type(graph).__name__}. Make one with jg.load or jg.trace.")
     if outputs is not None:
         names = [outputs] if isinstance(outputs, str) else list(outputs)
         graph = select(with_tensors(graph, names), names)
+    if split := split_at_host(graph):
+        head = split.head and compile(split.head, device=device, integer=integer, mesh=mesh, target=target)
+        return StagedExecutable(split, head)  # type: ignore[return-value]
     found = find_device(device, mesh)
-    program = lower(graph, device=device, mesh=mesh, integer=integer)
+    program = lower(graph, device=device, mesh=mesh, integer=integer, target=target)
     if logger.isEnabledFor(logging.INFO):
         _log_nodes(graph, (program if is_tracing() else program.frozen).key.graph, f"{found.platform}:{found.id}")
     declared = [(name, graph.descriptors[name]) for name in graph.inputs]
@@ -128,10 +152,20 @@ def compile(
     return Executable(dict(program.params), launch, program)
 
 
+def _for_caller(output: Array) -> Array:
+    """An output that the caller can compute with. Unless its 64-bit mode is on, JAX refuses to on 64-bit arrays."""
+    if jax.enable_x64.value or not is_64_bit(output.dtype):
+        return output
+    if isinstance(output, jax.core.Tracer):
+        return to_jax(output, jax.dtypes.canonicalize_dtype(output.dtype))
+    return np.asarray(output)
+
+
 def _run_now(launch: Launch, params: Batch, batch: Batch) -> Batch:
     whole, chunks = _jitted(launch)
     if launch.code.platform == "cpu" and not launch.mesh and (split := _split(launch, signature(batch), core_count())):
-        return place(run_streamed(functools.partial(chunks, params), batch, split), launch.device)
+        outputs = run_streamed(functools.partial(chunks, params), batch, split)
+        return place(jax.tree.map(keep_width, outputs), launch.device)
     return whole(params, place(batch, launch.device, launch.mesh) if launch.device or launch.mesh else batch)
 
 

@@ -11,7 +11,7 @@ from jgraph.backends.xla.code import Code, split_parameters
 from jgraph.backends.xla.convolution import PatchConv, StridedConv
 from jgraph.backends.xla.kernels import recast
 from jgraph.backends.xla.narrow import NarrowProduct, pack
-from jgraph.backends.xla.simulation import Snap
+from jgraph.backends.xla.simulation import BoundedFakeQuant
 from jgraph.backends.xla.winograd import LEAST_TILES, SPAN, TILE, WinogradConv, transform_weight
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import SameAsInput
@@ -98,7 +98,7 @@ def _use_codes(draft: Draft, node: Node, code: Code, steps: Steps) -> Node | Non
 def _grid(draft: Draft, tensor: str, code: Code) -> list[np.ndarray] | None:
     """The one scale and the bounds of the fake-quant that a tensor's values come from."""
     while tensor not in code.kept and (source := draft.producer(tensor)):
-        if isinstance(source.op, Snap) and source.op.float_type is None:
+        if isinstance(source.op, BoundedFakeQuant) and source.op.float_type is None:
             grid = [draft.constants[name] for name in source.inputs[1:] if name in draft.constants]
             return grid if [value.size for value in grid] == [1, 1, 1] else None
         if not isinstance(source.op.ranges, SameAsInput):

@@ -11,7 +11,7 @@ import numpy as np
 
 from jgraph.errors import DataError
 from jgraph.ir import Descriptor
-from jgraph.numerics.arrays import Array
+from jgraph.numerics.arrays import Array, to_jax
 
 
 @jax.tree_util.register_static
@@ -68,7 +68,7 @@ def _check(name: str, descriptor: Descriptor, given: Any) -> Array:
             _check_range(found, value, dtype)
     if not fits:
         raise DataError(f"{found}. If these are the values that the model expects, convert them with astype.")
-    return value.astype(jax.dtypes.canonicalize_dtype(dtype) if isinstance(value, jax.Array) else dtype)
+    return to_jax(value, dtype) if isinstance(value, jax.Array) else value.astype(dtype)
 
 
 def _as_array(name: str, value: Any) -> Array:

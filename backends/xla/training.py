@@ -13,11 +13,11 @@ from jgraph import ops
 from jgraph.backends.xla.convolution import DepthwiseConv
 from jgraph.backends.xla.kernels import recast
 from jgraph.backends.xla.program import Program
-from jgraph.backends.xla.simulation import Snap
+from jgraph.backends.xla.simulation import BoundedFakeQuant
 from jgraph.backends.xla.slices import shifted_slices
 from jgraph.backends.xla.transposed import spread_back
 from jgraph.ir import Graph, Node, Op
-from jgraph.numerics.affine import snap
+from jgraph.numerics.affine import round_to_steps
 from jgraph.numerics.arrays import Array
 
 
@@ -36,8 +36,8 @@ def _kernel(graph: Graph, node: Node) -> Op:
         return op
     if type(op) is DepthwiseConv and inputs[1].shape[-1] == op.group and set(op.dilations) <= {1}:
         return recast(op, TrainedDepthwise, ops.Conv)
-    if type(op) is Snap and op.float_type is None and not any(found.ndim for found in inputs[1:]):
-        return TrainedSnap()
+    if type(op) is BoundedFakeQuant and op.float_type is None and not any(found.ndim for found in inputs[1:]):
+        return TrainedFakeQuant()
     return op
 
 
@@ -67,24 +67,24 @@ _depthwise.defvjp(lambda kernel, x, weight: (kernel.accumulate(x, weight), (x, w
 
 
 @dataclass(frozen=True)
-class TrainedSnap(Snap):
+class TrainedFakeQuant(BoundedFakeQuant):
     """Keeps only its input for the backward pass, where XLA would recompute the layer before it for each term."""
 
     def __call__(self, x: Array, scale: Array, least: Array, greatest: Array) -> Array:
-        return _snap(x, scale, least, greatest)
+        return _fake_quant(x, scale, least, greatest)
 
 
 @jax.custom_vjp
-def _snap(x: Array, scale: Array, least: Array, greatest: Array) -> Array:
-    return snap(x, scale, least, greatest)
+def _fake_quant(x: Array, scale: Array, least: Array, greatest: Array) -> Array:
+    return round_to_steps(x, scale, least, greatest)
 
 
-def _snap_forward(x: Array, *grid: Array) -> tuple[Array, tuple[Array, ...]]:
+def _fake_quant_forward(x: Array, *grid: Array) -> tuple[Array, tuple[Array, ...]]:
     x = optimization_barrier(x)
-    return snap(x, *grid), (x, *grid)
+    return round_to_steps(x, *grid), (x, *grid)
 
 
-def _snap_backward(inputs: tuple[Array, ...], slope: Array) -> tuple[Array, ...]:
+def _fake_quant_backward(inputs: tuple[Array, ...], slope: Array) -> tuple[Array, ...]:
     x, scale, least, greatest = inputs
     steps = x * (1 / scale)
     clipped = jnp.clip(steps, least, greatest)
@@ -93,4 +93,4 @@ def _snap_backward(inputs: tuple[Array, ...], slope: Array) -> tuple[Array, ...]
     return optimization_barrier(for_x), optimization_barrier(for_scale).sum(), None, None
 
 
-_snap.defvjp(_snap_forward, _snap_backward)
+_fake_quant.defvjp(_fake_quant_forward, _fake_quant_backward)

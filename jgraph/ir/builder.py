@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jgraph.errors import Error, GraphError, ShapeError, suggest
 from jgraph.ir.descriptor import UNNAMED, Descriptor
+from jgraph.ir.evaluator import MISFITS
 from jgraph.ir.graph import Graph, Node
 from jgraph.ir.inference import Example, Spec, infer_node
 from jgraph.ir.names import Names
@@ -68,9 +69,8 @@ class GraphBuilder(Names):
 
     def input(self, name: str, descriptor: Descriptor) -> str:
         """Declares an input of the graph."""
-        shape, dtype = descriptor.shape, descriptor.dtype
-        self._define(name, descriptor, Spec(shape, dtype))
-        self._doubled[name] = Spec(tuple(size * (2 if d else 1) for size, d in zip(shape, descriptor.dynamic)), dtype)
+        self._define(name, descriptor, Spec(descriptor.shape, descriptor.dtype))
+        self._doubled[name] = _doubled(descriptor)
         if any(descriptor.dynamic):
             self._varying.add(name)
         self.inputs.append(name)
@@ -121,7 +121,7 @@ class GraphBuilder(Names):
             raise ShapeError(f"{node} gives {len(examples)} outputs, not {len(node.outputs)}.")
         if not node.outputs:
             node = self._name_outputs(node, len(examples))
-        varying = not self._varying.isdisjoint(node.inputs)
+        varying = not node.op.folds or not self._varying.isdisjoint(node.inputs)
         doubled = self._infer_doubled(node) if varying else examples
         for index, (name, example) in enumerate(zip(node.outputs, examples)):
             other = doubled[index] if doubled else None
@@ -210,8 +210,10 @@ class GraphBuilder(Names):
         if any(name and name not in self._doubled for name in node.inputs):
             return None
         try:
+            if node.op.runs_on_host:
+                return tuple(map(_doubled, node.op.describe([self._doubled.get(name) for name in node.inputs])))
             return infer_node(node, self._doubled)
-        except Error:
+        except (Error, *MISFITS):
             return None  # Not every size is valid. From here on, any axis may vary.
 
     def _dynamic(self, example: Example, doubled: Example | None) -> tuple[str | None, ...]:
@@ -234,3 +236,8 @@ class GraphBuilder(Names):
                 descriptor = self.descriptors[name]
                 if not is_float(descriptor.dtype) and descriptor.quantization is None:
                     self.descriptors[name] = replace(descriptor, quantization=quantization)
+
+
+def _doubled(descriptor: Descriptor) -> Spec:
+    sizes = zip(descriptor.shape, descriptor.dynamic)
+    return Spec(tuple(2 * size if dynamic else size for size, dynamic in sizes), descriptor.dtype)

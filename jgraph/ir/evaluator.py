@@ -1,4 +1,9 @@
-"""The one evaluator. Running, folding, calibration and training differ only in the tap that they pass it."""
+"""The one evaluator. Running, folding, calibration and training differ only in the tap that they pass it.
+
+Each node computes in its declared dtypes, whether or not the caller has turned on JAX's 64-bit mode: that mode is on
+for just the nodes that read or write 64-bit values. float16 is the exception. As in ONNX Runtime on a CPU, it is
+computed in float32 and rounded only by a Cast and at the graph's outputs, so that no sum overflows on the way.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,7 +13,7 @@ import numpy as np
 from jgraph.errors import Error, ShapeError, UnsupportedError
 from jgraph.ir.graph import Graph, Node
 from jgraph.ir.op import Op
-from jgraph.numerics.arrays import Array
+from jgraph.numerics.arrays import Array, is_64_bit, keep_width
 
 # Sees each tensor by name as it is made, and returns what its consumers get.
 Tap = Callable[[str, Array], Array]
@@ -32,12 +37,12 @@ def evaluate(graph: Graph, values: Mapping[str, Array], tap: Tap | None = None) 
     for node in graph.nodes:
         inputs = [tensors[name] if name else None for name in node.inputs]
         try:
-            results = _apply(node, inputs)
+            results = _apply(graph, node, inputs)
         except MISFITS as error:
             raise misfit(node, inputs, error) from error
         for name, value in zip(node.outputs, results):
             tensors[name] = tap(name, value) if tap else value
-    return {name: tensors[name] for name in graph.outputs}
+    return {name: _as_declared(graph, name, tensors[name]) for name in graph.outputs}
 
 
 def static_tensors(graph: Graph) -> set[str]:
@@ -52,8 +57,23 @@ def static_tensors(graph: Graph) -> set[str]:
 
 def call(op: Op, inputs: Sequence[Array]) -> tuple[Array, ...]:
     """An op's outputs, always as a tuple."""
+    if fault := stray_index(op, inputs):
+        raise ValueError(fault)
     results = op(*inputs)
     return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def stray_index(op: Op, inputs: Sequence[Array]) -> str | None:
+    """What is wrong with the op's indices, if they are a NumPy array and one of them is out of bounds."""
+    position = op.index_input
+    indices = None if position is None or position >= len(inputs) else inputs[position]
+    if not isinstance(indices, np.ndarray):
+        return None
+    indices, least, greatest = np.broadcast_arrays(indices, *op.index_bounds(inputs))
+    stray = (indices < least) | (indices > greatest)
+    if not stray.any():
+        return None
+    return f"the index {indices[stray][0]} is out of bounds, where the last valid one is {greatest[stray][0]}"
 
 
 def fold(op: Op, inputs: Sequence[Array]) -> tuple[np.ndarray, ...]:
@@ -62,24 +82,7 @@ def fold(op: Op, inputs: Sequence[Array]) -> tuple[np.ndarray, ...]:
         return tuple(np.asarray(value) for value in call(op, inputs))
 
 
-def narrow(value: np.ndarray, name: str) -> np.ndarray:
-    """A NumPy array in the dtype that JAX computes in, refusing integers that would wrap."""
-    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
-    if dtype == value.dtype:
-        return value
-    if dtype.kind in "iu" and value.size:
-        wide, limits = np.iinfo(value.dtype), np.iinfo(dtype)
-        # The extremes of a type mean "no bound", which the narrow type's extremes say as well.
-        unbounded = (value == wide.max) | (value <= wide.min + 1)
-        clipped = np.clip(value, limits.min, limits.max)
-        if (lost := value[(clipped != value) & ~unbounded]).size:
-            raise UnsupportedError(
-                f"tensor {name!r} holds {lost[0]}, which does not fit the {dtype} that JAX computes in. "
-                "Run it under `jax.enable_x64(True)`."
-            )
-        value = clipped
-    with np.errstate(over="ignore"):
-        return np.asarray(value, dtype)
+narrow = lambda value, name: keep_width(value)  # noqa: E731
 
 
 def misfit(node: Node, inputs: Sequence[Array], error: Exception) -> Error:
@@ -115,16 +118,35 @@ def _deciding_subgraphs(graph: Graph) -> set[str]:
     return deciding
 
 
-def _apply(node: Node, inputs: list[Array]) -> tuple[Array, ...]:
+def _apply(graph: Graph, node: Node, inputs: list[Array]) -> tuple[Array, ...]:
     op = node.op
-    if not op.reads_values or not any(isinstance(value, jax.Array) for value in inputs):
+    if not op.reads_values:
         return fold(op, inputs)
-    static = op.static_inputs
+    if op.widens_float16:
+        inputs = [x.astype(np.float32) if x is not None and x.dtype == np.float16 else x for x in inputs]
+    else:
+        inputs = [_as_declared(graph, name, value) for name, value in zip(node.inputs, inputs)]
+    if not any(isinstance(value, jax.Array) for value in inputs):
+        return fold(op, inputs)
+    computed = []
     for index, value in enumerate(inputs):
-        if index in static and isinstance(value, jax.core.Tracer):
+        if index in op.static_inputs and isinstance(value, jax.core.Tracer):
             raise data_dependent(node, index)
-        if index in static and value is not None:
+        if index in op.static_inputs and value is not None:
             inputs[index] = np.asarray(value)
-        elif isinstance(value, np.ndarray) and not op.subgraphs:
-            inputs[index] = narrow(value, node.inputs[index])
-    return call(op, inputs)
+        elif value is not None:
+            computed.append(value)
+    outputs = [graph.descriptors.get(name) for name in node.outputs]
+    # A loop counts its steps in int64, and an output with no descriptor may have any dtype.
+    needs_64_bits = bool(op.subgraphs) or any(each is None or is_64_bit(each.dtype) for each in (*computed, *outputs))
+    with jax.enable_x64(needs_64_bits):
+        return call(op, inputs)
+
+
+def _as_declared(graph: Graph, name: str, value: Array) -> Array:
+    """A float16 tensor that was computed in float32, rounded to float16. Any other is left as it is."""
+    descriptor = graph.descriptors.get(name)
+    if descriptor is None or descriptor.dtype != np.float16 or value.dtype != np.float32:
+        return value
+    with np.errstate(over="ignore"):
+        return value.astype(np.float16)

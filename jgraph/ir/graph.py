@@ -12,7 +12,7 @@ from jgraph.ir.descriptor import Descriptor
 from jgraph.ir.names import ByName
 from jgraph.ir.op import Op
 from jgraph.ir.report import Report
-from jgraph.numerics import dequantize
+from jgraph.ir.weights import QuantizedWeight, quantized_weights, real_widths
 from jgraph.tables import Table, Tabular
 
 
@@ -35,20 +35,6 @@ class Node:
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.op.name})"
-
-
-@dataclass(frozen=True, eq=False)
-class QuantizedWeight:
-    """A weight's codes in the source's layout, and the parameters that `Quantization` describes."""
-
-    codes: np.ndarray
-    scale: np.ndarray
-    zero_point: np.ndarray
-    axis: int
-    block_size: int
-
-    def dequantize(self) -> np.ndarray:
-        return dequantize(self.codes, self.scale, self.zero_point, axis=self.axis, block_size=self.block_size)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,23 +104,13 @@ class Graph(Tabular):
     @cached_property
     def quantized_weights(self) -> Mapping[str, QuantizedWeight]:
         """The quantized weights by layer name. A layer's further weights are under "name:input index"."""
-        weights: dict[str, QuantizedWeight] = {}
-        for node in self.nodes:
-            for index, _ in self.weight_inputs(node):
-                source = self.producer(node.inputs[index])
-                if source is None or source.input(0) not in self.constants:
-                    continue
-                inputs = [self.constants.get(name) for name in source.inputs]
-                if found := source.op.quantization(inputs):
-                    key = f"{node.name}:{index}" if node.name in weights else node.name
-                    codes = self.constants[source.inputs[0]]
-                    weights[key] = QuantizedWeight(codes, found.scale, found.zero_point, found.axis, found.block_size)
-        return ByName(weights)
+        return ByName(quantized_weights(self))
 
     @property
     def nbytes(self) -> int:
-        """The size of the constants in a file, where codes below 8 bits are packed."""
-        return sum(stored_bytes(value) for value in self.constants.values())
+        """The size of the constants, with codes packed at the real width of their format."""
+        widths = real_widths(self)
+        return sum(stored_bytes(value, widths.get(name)) for name, value in self.constants.items())
 
     def notes(self) -> list[str]:
         def listed(names: tuple[str, ...]) -> str:
@@ -184,6 +160,7 @@ def stored_bits(dtype: np.dtype) -> int:
     return {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4}.get(dtype.name, 8 * dtype.itemsize)
 
 
-def stored_bytes(value: np.ndarray) -> int:
-    """An array's size in a file."""
-    return -(-value.size * stored_bits(value.dtype) // 8)
+def stored_bytes(value: np.ndarray, bits: int | None = None) -> int:
+    """An array's size in a file, or with its values packed into so many bits each."""
+    bits = stored_bits(value.dtype) if bits is None else bits
+    return -(-value.size * bits // 8)

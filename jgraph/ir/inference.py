@@ -48,6 +48,11 @@ def infer_node(node: Node, examples: Mapping[str, Example]) -> tuple[Example, ..
     op = node.op
     inputs = [examples[name] if name else None for name in node.inputs]
     _check_input_count(node)
+    if op.runs_on_host:
+        try:
+            return tuple(Spec(output.shape, output.dtype) for output in op.describe(inputs))
+        except MISFITS as error:
+            raise misfit(node, inputs, error) from error
     static = op.static_inputs
     for index in static:
         if node.input(index) and isinstance(inputs[index], Spec):
@@ -57,7 +62,7 @@ def infer_node(node: Node, examples: Mapping[str, Example]) -> tuple[Example, ..
         # Ops with subgraphs hold weights, which a cache would keep alive.
         specs = _output_specs.__wrapped__(op, keys) if op.subgraphs else _output_specs(op, keys)
         known = not op.reads_values or not any(isinstance(value, Spec) for value in inputs)
-        if known and all(spec.size <= LARGEST_TRACKED_VALUE for spec in specs):
+        if known and op.folds and all(spec.size <= LARGEST_TRACKED_VALUE for spec in specs):
             return fold(op, inputs)
     except (*MISFITS, AttributeError) as error:
         raise misfit(node, inputs, error) from error

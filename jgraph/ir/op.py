@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from jgraph.ir.descriptor import Descriptor
 from jgraph.ir.range_rules import RangeRule
 from jgraph.numerics import Quantization
 from jgraph.numerics.arrays import Array
@@ -57,6 +58,40 @@ class Op(ABC):  # noqa: B024 (its abstract methods are hidden from type checkers
     def reads_values(self) -> bool:
         """False for an op that looks only at its input's shape."""
         return True
+
+    @property
+    def index_input(self) -> int | None:
+        """The input that holds indices or lengths, which must lie within `index_bounds`."""
+        return None
+
+    def index_bounds(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
+        """The least and the greatest valid value of `index_input`, each a number or an array that broadcasts to it.
+
+        `inputs` have a shape and a dtype, and static ones have values.
+        """
+        raise NotImplementedError
+
+    @property
+    def widens_float16(self) -> bool:
+        """Whether float16 inputs may reach `__call__` as float32, which is how the evaluator computes them."""
+        return not self.subgraphs
+
+    @property
+    def folds(self) -> bool:
+        """False for an op that stays in the graph even if its inputs are constants. Shapes after it may vary."""
+        return True
+
+    @property
+    def runs_on_host(self) -> bool:
+        """True for an op that JAX cannot trace. It gets NumPy arrays, and states its outputs in `describe`."""
+        return False
+
+    def describe(self, inputs: Sequence[Array]) -> tuple[Descriptor, ...]:
+        """The outputs of an op that runs on the host, with the axes whose sizes depend on the data marked dynamic.
+
+        `inputs` have a shape and a dtype, and constants have values.
+        """
+        raise NotImplementedError
 
     @property
     def subgraphs(self) -> tuple["Graph", ...]:

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 # A NumPy or a JAX array. Their union would need a cast at nearly every operator.
 Array: TypeAlias = Any
@@ -18,6 +19,24 @@ def namespace(*values: object) -> Any:
 def is_float(dtype: Any) -> bool:
     """Whether values of this dtype are real numbers. The 8-bit and smaller floats count as codes."""
     return bool(jnp.issubdtype(dtype, jnp.floating)) and np.dtype(dtype).itemsize > 1
+
+
+def is_64_bit(dtype: DTypeLike) -> bool:
+    """Whether JAX would narrow this dtype unless its 64-bit mode is on."""
+    return dtype in (np.int64, np.uint64, np.float64)
+
+
+def to_jax(value: Array, dtype: DTypeLike | None = None) -> jax.Array:
+    """A JAX array in the value's own dtype or in this one, even if that has 64 bits."""
+    if isinstance(value, jax.Array) and (dtype is None or value.dtype == dtype):
+        return value
+    with jax.enable_x64(True):
+        return jnp.asarray(value, dtype)
+
+
+def keep_width(value: Array) -> Array:
+    """An array that `jit` and `device_put` will not narrow. They narrow NumPy's 64-bit arrays, but not JAX's."""
+    return to_jax(value) if is_64_bit(value.dtype) else value
 
 
 def along(vector: Array, axis: int, ndim: int) -> Array:

@@ -6,9 +6,10 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jgraph.ir.range_rules import Bounded, Clamped, Measured
-from jgraph.numerics.arrays import Array, is_float, namespace
+from jgraph.numerics.arrays import Array, namespace
 from jgraph.ops.base import AlongAxis, Elementwise, check_float, widen
 
 
@@ -31,10 +32,17 @@ class Clip(Elementwise):
         return Clamped(-math.inf if self.min is None else self.min, math.inf if self.max is None else self.max)
 
     def __call__(self, x: Array) -> Array:
-        number = float if is_float(x.dtype) else int
         xp = namespace(x)
-        x = x if self.min is None else xp.maximum(x, number(self.min))
-        return x if self.max is None else xp.minimum(x, number(self.max))
+        x = x if self.min is None else xp.maximum(x, _bound(self.min, x.dtype))
+        return x if self.max is None else xp.minimum(x, _bound(self.max, x.dtype))
+
+
+def _bound(value: float, dtype: np.dtype) -> float | np.ndarray:
+    """A bound that fits the dtype. As a float, the greatest int64 is rounded up to a number that does not."""
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return float(value)
+    limits = jnp.iinfo(dtype)
+    return np.array(int(min(max(value, limits.min), limits.max)), dtype)
 
 
 @dataclass(frozen=True)

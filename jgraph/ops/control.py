@@ -4,18 +4,19 @@ A subgraph uses nothing from outside but its inputs. What it captures comes last
 the same order. Its weights are captured too (see `jgraph.ir.subgraphs`), so they are quantized like any other.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from jgraph.errors import ShapeError, UnsupportedError
 from jgraph.ir import Graph, Op, evaluate
-from jgraph.ir.evaluator import narrow
 from jgraph.ir.range_rules import Measured
-from jgraph.numerics.arrays import Array, is_float, namespace
+from jgraph.numerics.arrays import Array, is_float, namespace, to_jax
 
 MOST_UNROLLED_STEPS = 2048
 
@@ -41,26 +42,25 @@ class If(Op):
     def __call__(self, condition: Array, *captured: Array) -> Values:
         if not isinstance(condition, jax.core.Tracer):
             return _run(self.then_branch if condition.item() else self.else_branch, captured)
-        branches = {
-            True: lambda: _as_jax(_run(self.then_branch, captured)),
-            False: lambda: _as_jax(_run(self.else_branch, captured)),
-        }
-        fitting, errors = {}, []
-        for side, branch in branches.items():
+        # Each branch is traced once. Tracing it again for `cond` would double the time with every level of nesting.
+        traced, errors = {}, []
+        for side, body in ((True, self.then_branch), (False, self.else_branch)):
             try:
-                fitting[side] = [(value.shape, value.dtype) for value in jax.eval_shape(branch)]
+                traced[side] = jax.make_jaxpr(functools.partial(_run_in_jax, body, captured))()
             except ShapeError as error:
                 errors.append(error)
+        types = {side: [(aval.shape, aval.dtype) for aval in jaxpr.out_avals] for side, jaxpr in traced.items()}
+        condition = condition.reshape(())
         if not errors:
-            if fitting[True] != fitting[False]:
+            if types[True] != types[False]:
                 raise ValueError("its branches give different shapes, and the data decides between them")
-            return jax.lax.cond(condition.reshape(()), branches[True], branches[False])
-        if not fitting:
+            return tuple(jax.lax.cond(condition, jaxpr_as_fun(traced[True]), jaxpr_as_fun(traced[False])))
+        if not traced:
             raise errors[0]
-        (side,) = fitting
-        if not all(is_float(dtype) for _, dtype in fitting[side]):
+        (side,) = traced
+        if not all(is_float(dtype) for _, dtype in types[side]):
             raise errors[0]
-        return tuple(jnp.where(condition.reshape(()) == side, value, np.nan) for value in branches[side]())
+        return tuple(jnp.where(condition == side, value, np.nan) for value in jaxpr_as_fun(traced[side])())
 
     def weight_axis(self, index: int, ndim: int) -> int | None:
         return _weight_axis(self.subgraphs, index - 1, ndim) if index else None
@@ -95,16 +95,16 @@ class Scan(Op):
         count, end = self.num_states, self.num_states + self.num_scan_inputs
 
         def step(states: Values, slices: Values) -> tuple[Values, Values]:
-            results = _as_jax(_run(self.body, (*states, *slices, *inputs[end:])))
+            results = _run_in_jax(self.body, (*states, *slices, *inputs[end:]))
             return results[:count], results[count:]
 
         scanned = tuple(
-            jnp.moveaxis(value, _at(self.scan_input_axes, i), 0)[:: 1 - 2 * _at(self.scan_input_directions, i)]
+            _in_direction(jnp.moveaxis(value, _at(self.scan_input_axes, i), 0), _at(self.scan_input_directions, i))
             for i, value in enumerate(_as_jax(inputs[count:end]))
         )
         states, stacks = jax.lax.scan(step, _as_jax(inputs[:count]), scanned)
         return states + tuple(
-            jnp.moveaxis(value[:: 1 - 2 * _at(self.scan_output_directions, i)], 0, _at(self.scan_output_axes, i))
+            jnp.moveaxis(_in_direction(value, _at(self.scan_output_directions, i)), 0, _at(self.scan_output_axes, i))
             for i, value in enumerate(stacks)
         )
 
@@ -115,7 +115,8 @@ class Scan(Op):
             return _weight_axis(self.subgraphs, index, ndim)
         # A stack of weights, one for each step.
         axis = _weight_axis(self.subgraphs, index, ndim - 1)
-        return None if axis is None else axis + (axis >= _at(self.scan_input_axes, index - self.num_states) % ndim)
+        scanned_axis = _at(self.scan_input_axes, index - self.num_states) % ndim
+        return axis if axis is None or axis < scanned_axis else axis + 1
 
 
 @dataclass(frozen=True)
@@ -183,8 +184,16 @@ def _run(body: Graph, inputs: Sequence[Array]) -> Values:
     return tuple(results[name] for name in body.outputs)
 
 
+def _run_in_jax(body: Graph, inputs: Sequence[Array]) -> Values:
+    return _as_jax(_run(body, inputs))
+
+
 def _as_jax(values: Sequence[Array]) -> Values:
-    return tuple(jnp.asarray(narrow(v, "of a subgraph") if isinstance(v, np.ndarray) else v) for v in values)
+    return tuple(map(to_jax, values))
+
+
+def _in_direction(steps: Array, direction: int) -> Array:
+    return steps[::-1] if direction == 1 else steps
 
 
 def _at(values: tuple[int, ...], index: int) -> int:

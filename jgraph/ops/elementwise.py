@@ -62,7 +62,7 @@ class Mul(Binary):
 
 
 class Div(Elementwise):
-    """Division; integers round toward zero."""
+    """`a / b`. Integers round toward zero, and give 0 where `b` is 0."""
 
     ranges = Measured()
 
@@ -70,7 +70,8 @@ class Div(Elementwise):
         check_same_dtype(a, b)
         if not jnp.issubdtype(a.dtype, np.integer):
             return a / b
-        return (a - namespace(a, b).fmod(a, b)) // b
+        xp = namespace(a, b)
+        return xp.where(b == 0, 0, (a - xp.fmod(a, b)) // b)
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,11 @@ class Pow(Elementwise):
     ranges = Measured()
 
     def __call__(self, base: Array, exponent: Array) -> Array:
-        return namespace(base, exponent).power(base, exponent).astype(base.dtype)
+        if base.dtype.kind in "iu" and exponent.dtype.kind in "iu":
+            # A negative power is a fraction that rounds to 0, unless the base is 1 or -1. NumPy would refuse it.
+            power = jnp.power(base, abs(exponent).astype(base.dtype))
+            return jnp.where((exponent < 0) & (abs(base) != 1), 0, power)
+        return Cast(base.dtype.name)(namespace(base, exponent).power(base, exponent))
 
 
 class Max(Variadic):
@@ -196,10 +201,25 @@ class Print(Elementwise):
 
 @dataclass(frozen=True)
 class Cast(Elementwise):
-    """Converts to the dtype of this name, such as "float32"."""
+    """Converts to the dtype of this name, such as "float32".
+
+    From floats to integers it rounds toward zero, saturates, and gives 0 for NaN.
+    """
 
     to: str
     ranges = Measured()
 
     def __call__(self, x: Array) -> Array:
-        return x.astype(jax.dtypes.canonicalize_dtype(np.dtype(self.to)))
+        dtype = jax.dtypes.canonicalize_dtype(np.dtype(self.to))
+        if namespace(x) is np and jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer):
+            return _saturating_cast(x, dtype)
+        return x.astype(dtype)
+
+
+def _saturating_cast(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """What XLA computes. NumPy's own result is undefined for a value that does not fit."""
+    limits, x = jnp.iinfo(dtype), x.astype(np.float64)
+    # The greatest 64-bit integer is not a float64, so clipping the floats would not do.
+    too_large = x >= float(limits.max)
+    fitting = np.where(too_large | np.isnan(x), 0, np.maximum(np.trunc(x), float(limits.min)))
+    return np.where(too_large, np.array(limits.max, dtype), fitting.astype(dtype))

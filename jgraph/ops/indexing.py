@@ -1,8 +1,10 @@
 """Ops that read or write at positions given by a tensor. A negative position counts from the end.
 
-While JAX runs it cannot raise an error, so a float read from beyond the end is NaN.
+A position beyond the end is an error if it follows from constants, shapes or the graph's inputs. One that a layer
+computes is known only inside the compiled program, which cannot raise an error: a float read from there is NaN.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -15,11 +17,26 @@ from numpy.lib.array_utils import normalize_axis_index
 from jgraph.ir import Op
 from jgraph.ir.range_rules import Measured, NotQuantized, SameAsInput, UnionOfInputs
 from jgraph.numerics.arrays import Array, along, namespace
-from jgraph.ops.base import check_indices, check_same_dtype
+from jgraph.ops.base import as_indices, check_indices, check_same_dtype
 
 
 @dataclass(frozen=True)
-class Gather(Op):
+class Indexing(Op):
+    """An op whose second input holds positions in its first."""
+
+    index_input = 1
+
+    @abstractmethod
+    def indexed_sizes(self, shape: tuple[int, ...], indices: Array) -> int | tuple[int, ...]:
+        """The size of the axis that the indices run along, or one size for each entry of their last axis."""
+
+    def index_bounds(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
+        sizes = np.array(self.indexed_sizes(inputs[0].shape, inputs[1]), np.int64)
+        return -sizes, sizes - 1
+
+
+@dataclass(frozen=True)
+class Gather(Indexing):
     """Takes whole slices along an axis. A constant table is an embedding, whose rows are its channels."""
 
     axis: int = 0
@@ -28,9 +45,10 @@ class Gather(Op):
     def __call__(self, x: Array, indices: Array) -> Array:
         check_indices(indices)
         axis = normalize_axis_index(self.axis, x.ndim)
-        if isinstance(indices, np.ndarray) and ((indices < -x.shape[axis]) | (indices >= x.shape[axis])).any():
-            raise ValueError(f"its indices reach beyond the {x.shape[axis]} positions of axis {axis}")
         return namespace(x, indices).take(x, indices, axis)
+
+    def indexed_sizes(self, shape: tuple[int, ...], indices: Array) -> int:
+        return shape[self.axis]
 
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         return index == 1 or axis != self.axis % inputs[0].ndim
@@ -40,7 +58,7 @@ class Gather(Op):
 
 
 @dataclass(frozen=True)
-class GatherElements(Op):
+class GatherElements(Indexing):
     axis: int = 0
     ranges = SameAsInput()
 
@@ -50,12 +68,15 @@ class GatherElements(Op):
         covered = x[tuple(slice(None if other == axis else size) for other, size in enumerate(indices.shape))]
         return namespace(x, indices).take_along_axis(covered, indices, axis)
 
+    def indexed_sizes(self, shape: tuple[int, ...], indices: Array) -> int:
+        return shape[self.axis]
+
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         return axis != self.axis % inputs[0].ndim and inputs[0].shape[axis] == inputs[1].shape[axis]
 
 
 @dataclass(frozen=True)
-class GatherND(Op):
+class GatherND(Indexing):
     batch_dims: int = 0
     ranges = SameAsInput()
 
@@ -66,12 +87,15 @@ class GatherND(Op):
         ]
         return jnp.asarray(x).at[(*batches, *jnp.moveaxis(indices, -1, 0))].get(mode="fill")
 
+    def indexed_sizes(self, shape: tuple[int, ...], indices: Array) -> tuple[int, ...]:
+        return shape[self.batch_dims :][: indices.shape[-1]]
+
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         return axis < self.batch_dims or (index == 1 and axis < inputs[1].ndim - 1)
 
 
 @dataclass(frozen=True)
-class Scatter(Op):
+class Scatter(Indexing):
     """A copy of a tensor with updates written into it, or combined with what is there."""
 
     reduction: Literal["none", "add", "mul", "max", "min"] = "none"
@@ -91,6 +115,9 @@ class ScatterND(Scatter):
         check_indices(indices)
         return self.write(x, list(namespace(indices).moveaxis(indices, -1, 0)), updates)
 
+    def indexed_sizes(self, shape: tuple[int, ...], indices: Array) -> tuple[int, ...]:
+        return shape[: indices.shape[-1]]
+
 
 @dataclass(frozen=True)
 class ScatterElements(Scatter):
@@ -101,6 +128,9 @@ class ScatterElements(Scatter):
         positions = list(np.indices(indices.shape, sparse=True))
         positions[self.axis] = indices
         return self.write(x, positions, updates)
+
+    def indexed_sizes(self, shape: tuple[int, ...], indices: Array) -> int:
+        return shape[self.axis]
 
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         return axis != self.axis % inputs[0].ndim and inputs[0].shape[axis] == inputs[1].shape[axis]
@@ -115,7 +145,7 @@ class OneHot(Op):
     static_inputs = (1,)
 
     def __call__(self, indices: Array, depth: np.ndarray, values: Array) -> Array:
-        count, indices = int(depth.item()), indices.astype(np.int32)
+        count, indices = int(depth.item()), as_indices(indices)
         hot = jax.nn.one_hot(jnp.where(indices < 0, indices + count, indices), count, dtype=bool, axis=self.axis)
         return jnp.where(hot, values[1], values[0])
 
@@ -146,11 +176,15 @@ class ReverseSequence(Op):
     batch_axis: int = 1
     time_axis: int = 0
     ranges = SameAsInput()
+    index_input = 1
 
     def __call__(self, x: Array, lengths: Array) -> Array:
         steps = along(jnp.arange(x.shape[self.time_axis]), self.time_axis, x.ndim)
         lengths = along(lengths, self.batch_axis, x.ndim)
         return jnp.take_along_axis(x, jnp.where(steps < lengths, lengths - 1 - steps, steps), self.time_axis)
+
+    def index_bounds(self, inputs: Sequence[Array]) -> tuple[int, int]:
+        return 0, inputs[0].shape[self.time_axis]
 
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         return index == 1 or axis != self.time_axis

@@ -9,7 +9,7 @@ import numpy as np
 
 from jgraph.ir.range_rules import Averaged, Measured, SameAsInput
 from jgraph.numerics.arrays import Array, along, is_float
-from jgraph.ops.base import check_float
+from jgraph.ops.base import check_float, widen
 from jgraph.ops.windows import Spatial, Window, Windowed
 
 
@@ -25,7 +25,7 @@ class Pool(Windowed):
             return super().positions(size, before, after, reach, stride)
         count = -(-(size + before + after - reach) // stride) + 1
         # The last window must start inside the input or its leading padding.
-        return count - ((count - 1) * stride >= size + before)
+        return count if (count - 1) * stride < size + before else count - 1
 
     def full_padding(self, shape: tuple[int, ...], window: Window) -> list[tuple[int, int]]:
         """The padding of each spatial axis, with what `ceil_mode` adds for the last window."""
@@ -36,6 +36,10 @@ class Pool(Windowed):
                 sizes, window.padding, window.output, window.strides, window.kernel, window.dilations
             )
         ]
+
+    def sums(self, x: Array) -> Array:
+        """The sum of each window."""
+        return self.reduce(x, np.zeros((), x.dtype), jax.lax.add)
 
     def reduce(self, x: Array, start: Array, combine: Array) -> Array:
         """`combine` folded over each window, with `start` in the padding."""
@@ -70,7 +74,8 @@ class AveragePool(Pool):
 
     def __call__(self, x: Array) -> Array:
         check_float(x)
-        return self.reduce(x, np.zeros((), x.dtype), jax.lax.add) / self.counts(x.shape).astype(x.dtype)
+        sums = self.sums(widen(x))
+        return (sums / self.counts(x.shape).astype(sums.dtype)).astype(x.dtype)
 
     def counts(self, shape: tuple[int, ...]) -> np.ndarray:
         """What each window's sum is divided by, shaped to broadcast against the output."""
@@ -93,7 +98,7 @@ class LpPool(Pool):
 
     def __call__(self, x: Array) -> Array:
         check_float(x)
-        return self.reduce(jnp.abs(x) ** self.p, np.zeros((), x.dtype), jax.lax.add) ** (1 / self.p)
+        return (self.sums(jnp.abs(widen(x)) ** self.p) ** (1 / self.p)).astype(x.dtype)
 
 
 class GlobalAveragePool(Spatial):

@@ -47,6 +47,7 @@ class Recurrent(Op):
     gates: ClassVar[int]
     default_activations: ClassVar[tuple[str, ...]]
     ranges = Measured(-1, 1)
+    index_input = 4
 
     @abstractmethod
     def step(self, cell: Cell, projected: Array, state: State) -> State:
@@ -54,7 +55,8 @@ class Recurrent(Op):
 
     def run(self, x: Array, w: Array, r: Array, b: Array, lengths: Array, start: State, p: Array = None) -> State:
         check_float(x, w, r, b, *start)
-        directions, width = 1 + (self.direction == "bidirectional"), self.gates * self.hidden_size
+        directions = 2 if self.direction == "bidirectional" else 1
+        width = self.gates * self.hidden_size
         if x.ndim != 3 or w.shape != (directions, width, x.shape[2]) or r.shape != (*w.shape[:2], self.hidden_size):
             raise ValueError(f"it needs [time, batch, features], and weights [{directions}, {width}, features]")
         zeros = jnp.zeros((directions, x.shape[1], self.hidden_size), x.dtype)
@@ -72,12 +74,18 @@ class Recurrent(Op):
                 (x @ w[index].T + b[index, :width], active),
                 reverse=index == 1 or self.direction == "reverse",
             )
+            if lengths is not None:
+                # As in ONNX Runtime, an empty sequence ends in zeros and not in its initial state.
+                last = tuple(jnp.where(lengths[:, None] > 0, state, 0) for state in last)
             results.append((steps, *last))
         sequences, *states = zip(*results)
         return (jnp.stack(sequences, 1), *map(jnp.stack, states))
 
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         return axis == {0: 1, 4: 0, 5: 1, 6: 1}.get(index)
+
+    def index_bounds(self, inputs: Sequence[Array]) -> tuple[int, int]:
+        return 0, inputs[0].shape[0]
 
     def weight_axis(self, index: int, ndim: int) -> int | None:
         return 1 if index in (1, 2) else None

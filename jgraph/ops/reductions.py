@@ -23,7 +23,7 @@ class Reduce(Op):
     function: ClassVar[str]
 
     def __call__(self, x: Array) -> Array:
-        return getattr(namespace(x), self.function)(x, axis=self.axes, keepdims=self.keepdims).astype(x.dtype)
+        return getattr(namespace(x), self.function)(widen(x), axis=self.axes, keepdims=self.keepdims).astype(x.dtype)
 
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         return self.axes is not None and axis not in [reduced % inputs[0].ndim for reduced in self.axes]
@@ -71,7 +71,7 @@ class ReduceSumSquare(Reduce):
     ranges = Measured(0, 15)
 
     def __call__(self, x: Array) -> Array:
-        return super().__call__(x * x)
+        return super().__call__(widen(x) ** 2).astype(x.dtype)
 
 
 class ReduceL2(Reduce):
@@ -149,10 +149,10 @@ class Cumulative(AlongAxis):
 
     def __call__(self, x: Array) -> Array:
         xp = namespace(x)
-        rows = xp.moveaxis(x, self.axis, 0)[:: -1 if self.reverse else 1]
+        rows = xp.moveaxis(widen(x), self.axis, 0)[:: -1 if self.reverse else 1]
         if self.exclusive:
             rows = xp.concatenate([xp.full_like(rows[:1], self.neutral), rows[:-1]])
-        totals = getattr(xp, self.function)(rows, 0, x.dtype)
+        totals = getattr(xp, self.function)(rows, 0, rows.dtype).astype(x.dtype)
         return xp.moveaxis(totals[:: -1 if self.reverse else 1], 0, self.axis)
 
 

@@ -26,6 +26,9 @@ Coordinates = Literal[
     "tf_crop_and_resize",
 ]
 
+# ONNX Runtime counts a position this near to the middle between two samples as a tie.
+TIE_TOLERANCE = 1e-6
+
 
 @dataclass(frozen=True)
 class Stretch:
@@ -121,7 +124,8 @@ class Resize(Op):
             case "pytorch_half_pixel" if length == 1:
                 return steps
             case "half_pixel_symmetric":
-                return size / 2 * (1 - length / (scale * size)) + (steps + 0.5) / scale - 0.5
+                offset = size / 2 * (1 - length / (scale * size))
+                return (offset + (steps.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
             case "tf_crop_and_resize":
                 start, end = stretch.region
                 if length == 1:
@@ -130,9 +134,15 @@ class Resize(Op):
         return (steps + 0.5) / scale - 0.5
 
     def _nearest(self, x: Array, stretch: Stretch, positions: np.ndarray) -> Array:
-        shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(self.nearest_mode, 0)
-        rounding = np.ceil if self.nearest_mode in ("round_prefer_floor", "ceil") else np.floor
-        sources = rounding(positions + shift).clip(0, stretch.size - 1).astype(np.int32)
+        below = np.floor(positions)
+        past_middle = positions - below - 0.5
+        rounds_up = {
+            "floor": False,
+            "ceil": positions > below,
+            "round_prefer_floor": past_middle > TIE_TOLERANCE,
+            "round_prefer_ceil": past_middle >= -TIE_TOLERANCE,
+        }[self.nearest_mode]
+        sources = np.where(rounds_up, below + 1, below).clip(0, stretch.size - 1).astype(np.int32)
         times = stretch.length // stretch.size
         # Repeating is a broadcast, which is much faster than a gather.
         if np.array_equal(sources, np.repeat(np.arange(stretch.size), times)):

@@ -43,13 +43,20 @@ class MaxUnpool(Op):
     pads: tuple[int, ...] = ()
     ranges = UnionOfInputs((0,))
     static_inputs = (2,)
+    index_input = 1
 
     def __call__(self, x: Array, indices: Array, output_shape: np.ndarray | None = None) -> Array:
         check_indices(indices)
+        shape = self._output_shape(x, indices, output_shape)
+        return jnp.zeros(math.prod(shape), x.dtype).at[indices].set(x).reshape(shape)
+
+    def index_bounds(self, inputs: Sequence[Array]) -> tuple[int, int]:
+        return 0, math.prod(self._output_shape(*inputs)) - 1
+
+    def _output_shape(self, x: Array, indices: Array, output_shape: np.ndarray | None = None) -> list[int]:
         cut = np.reshape(self.pads, (2, -1)).sum(0) if self.pads else 0
         sizes = (np.array(x.shape[2:]) - 1) * (self.strides or 1) + self.kernel_shape - cut
-        shape = [*x.shape[:2], *sizes.tolist()] if output_shape is None else output_shape.tolist()
-        return jnp.zeros(math.prod(shape), x.dtype).at[indices].set(x).reshape(shape)
+        return [*x.shape[:2], *sizes.tolist()] if output_shape is None else output_shape.tolist()
 
 
 @dataclass(frozen=True)

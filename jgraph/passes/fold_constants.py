@@ -19,7 +19,7 @@ def fold_node(builder: GraphBuilder, node: Node) -> bool:
     """The rule behind `fold_constants`. It keeps weights' codes, and leaves large results to run time."""
     names = [name for name in node.inputs if name]
     known = builder.constants.__contains__ if node.op.reads_values else builder.is_fixed
-    if isinstance(node.op, ops.Dequantize | ops.FakeQuant) or not all(map(known, names)):
+    if not node.op.folds or isinstance(node.op, ops.Dequantize | ops.FakeQuant) or not all(map(known, names)):
         return False
     allowed = max(LARGEST_GROWTH * sum(builder.descriptors[name].size for name in names), LARGEST_TRACKED_VALUE)
     if any(example.size > allowed for example in infer_node(node, builder.examples)):

@@ -85,7 +85,9 @@ def _concat(op: ops.Concat, order: Order, inputs: Inputs) -> Reordered:
 
 @reorder.register
 def _along_axis(
-    op: ops.Split | ops.Softmax | ops.LogSoftmax | ops.LpNormalization, order: Order, inputs: Inputs
+    op: ops.Split | ops.Softmax | ops.LogSoftmax | ops.LpNormalization | ops.DynamicFakeQuant,
+    order: Order,
+    inputs: Inputs,
 ) -> Reordered:
     return Reordered(replace(op, axis=stored_axis(op.axis, order)), {0: order}, order)
 

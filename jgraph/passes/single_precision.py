@@ -1,50 +1,108 @@
-"""Makes a half- or double-precision graph compute in float32, keeping the dtypes of its inputs and outputs."""
+"""Makes a half- or double-precision graph compute its layers in float32, which is what quantizers take.
+
+The graph's inputs and outputs keep their dtypes. So does float64 arithmetic before the first layer and after the last:
+that is where an offset such as a timestamp's epoch is removed or added, and float32 would round away what is left.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
 from jgraph import ops
-from jgraph.ir import Graph, GraphBuilder
+from jgraph.ir import Graph, GraphBuilder, Node
+from jgraph.ir.range_rules import Clamped, SameAsInput
 from jgraph.numerics.arrays import is_float
+
+FLOAT32 = np.dtype(np.float32)
 
 
 def to_single_precision(graph: Graph) -> Graph:
-    """The graph itself if it has no other float type."""
-    other = {name for name, found in graph.descriptors.items() if is_float(found.dtype) and found.dtype != np.float32}
-    if not other:
+    """The graph with its layers in float32; the graph itself if it has no other float type."""
+    if not any(_is_other_float(found.dtype) for found in graph.descriptors.values()):
         return graph
-    builder = GraphBuilder(graph.name, graph.metadata)
-    builder.reserve([*graph.descriptors, *(node.name for node in graph.nodes)])
-    ends = other & {*graph.inputs, *graph.outputs}
-    single = {name: builder.fresh(f"{name}/float32") for name in graph.descriptors if name in ends}
+    return _Conversion(graph).build()
 
-    def cast(tensor: str, dtype: np.dtype | str, output: str | None = None) -> str:
-        return builder.add(ops.Cast(np.dtype(dtype).name), tensor, name=builder.fresh(f"{tensor}/cast"), output=output)
 
-    for name in graph.inputs:
-        builder.input(name, graph.descriptors[name])
-        if name in other:
-            cast(name, "float32", single[name])
-    for name, value in graph.constants.items():
-        builder.constant(value, single.get(name, name), np.float32 if name in other else None)
+class _Conversion:
+    """Copies the nodes, and casts a tensor wherever a reader needs it in another dtype than it was computed in."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.builder = GraphBuilder.succeeding(graph)
+        self.builder.reserve([*graph.descriptors, *(node.name for node in graph.nodes)])
+        # For each source tensor, its name in each dtype. The first is the one that it is computed in.
+        self.versions: dict[str, dict[np.dtype, str]] = {}
+
+    def build(self) -> Graph:
+        graph, in_double = self.graph, _double_precision_nodes(self.graph)
+        for name in graph.inputs:
+            self.versions[name] = {graph.descriptors[name].dtype: self.builder.input(name, graph.descriptors[name])}
+        for node in graph.nodes:
+            # A subgraph keeps the dtypes that it declares, and so does an op that jgraph cannot look into.
+            self._copy(node, as_declared=node.name in in_double or bool(node.op.subgraphs) or node.op.runs_on_host)
+        return self.builder.build([self._read(name, graph.descriptors[name].dtype) for name in graph.outputs])
+
+    def _copy(self, node: Node, as_declared: bool) -> None:
+        def computed(tensor: str) -> np.dtype:
+            declared = self.graph.descriptors[tensor].dtype
+            return FLOAT32 if _is_other_float(declared) and not as_declared else declared
+
+        inputs = tuple(name and self._read(name, computed(name)) for name in node.inputs)
+        op = ops.Cast(computed(node.output).name) if isinstance(node.op, ops.Cast) else node.op
+        outputs = tuple(self._name(name, computed(name)) for name in node.outputs)
+        self.builder.append(replace(node, op=op, inputs=inputs, outputs=outputs))
+        for name, output in zip(node.outputs, outputs):
+            self.versions[name] = {self.builder.descriptors[output].dtype: output}
+
+    def _read(self, tensor: str, dtype: np.dtype) -> str:
+        versions = self.versions.setdefault(tensor, {})
+        if dtype not in versions:
+            name = self._name(tensor, dtype)
+            if tensor in self.graph.constants:
+                self.builder.constant(self.graph.constants[tensor], name, dtype)
+            else:
+                self.builder.add_step(tensor, ops.Cast(dtype.name), next(iter(versions.values())), output=name)
+            versions[dtype] = name
+        return versions[dtype]
+
+    def _name(self, tensor: str, dtype: np.dtype) -> str:
+        """A tensor's first version takes its name, but an output's name goes to the one in its declared dtype."""
+        if tensor in self.graph.outputs:
+            keeps_name = dtype == self.graph.descriptors[tensor].dtype
+        else:
+            keeps_name = not self.versions.get(tensor)
+        return tensor if keeps_name and tensor not in self.builder else self.builder.fresh(f"{tensor}/{dtype.name}")
+
+
+def _double_precision_nodes(graph: Graph) -> set[str]:
+    """The float64 nodes that do not lie between layers with weights. Without such layers, all is to be quantized."""
+    fixed = set(graph.constants)
+    layers: set[str] = set()
+    after_layer: set[str] = set()
     for node in graph.nodes:
-        inputs = [single.get(name, name) for name in node.inputs]
-        if node.op.subgraphs:
-            # A subgraph keeps the dtypes that it declares.
-            inputs = [cast(new, graph.descriptors[old].dtype) if old in other else new
-                      for old, new in zip(node.inputs, inputs)]  # fmt: skip
-        op = ops.Cast("float32") if isinstance(node.op, ops.Cast) and node.output in other else node.op
-        outputs = [single.get(name, name) for name in node.outputs]
-        # An op with no float input, or with a subgraph, may make its own float type.
-        follows_inputs = not op.subgraphs and (op is not node.op or not other.isdisjoint(node.inputs))
-        made = [new if follows_inputs or old not in other else builder.fresh(f"{old}/declared")
-                for old, new in zip(node.outputs, outputs)]  # fmt: skip
-        builder.append(replace(node, op=op, inputs=tuple(inputs), outputs=tuple(made)))
-        for name, output in zip(made, outputs):
-            if name != output:
-                cast(name, "float32", output)
-    for name in dict.fromkeys(graph.outputs):
-        if name in other and name not in graph.inputs:
-            cast(single[name], graph.descriptors[name].dtype, name)
-    return builder.build(graph.outputs)
+        if fixed.issuperset(filter(None, node.inputs)):
+            fixed.update(node.outputs)
+        elif any(node.inputs[index] in fixed for index, _ in graph.weight_inputs(node)):
+            layers.add(node.name)
+        if node.name in layers or not after_layer.isdisjoint(node.inputs):
+            after_layer.update(node.outputs)
+    before_layer: set[str] = set()
+    for node in reversed(graph.nodes):
+        if node.name in layers or not before_layer.isdisjoint(node.outputs):
+            before_layer.update(node.inputs)
+    single: set[str] = set()
+    double: set[str] = set()
+    for node in graph.nodes if layers else ():
+        is_between = not after_layer.isdisjoint(node.inputs) and not before_layer.isdisjoint(node.outputs)
+        # Moving or clamping float32 values loses nothing, and lets a last ReLU stay with its layer.
+        is_exact = isinstance(node.op.ranges, SameAsInput | Clamped) and node.input(0) in single
+        dtypes = {graph.descriptors[name].dtype for name in (*node.inputs, *node.outputs) if name}
+        if node.name in layers or is_between or is_exact or np.dtype(np.float64) not in dtypes:
+            single.update(node.outputs)
+        else:
+            double.add(node.name)
+    return double
+
+
+def _is_other_float(dtype: np.dtype) -> bool:
+    return is_float(dtype) and dtype != FLOAT32

@@ -10,6 +10,7 @@ import pytest
 import jgraph as jg
 from jgraph import backends, ops
 from jgraph.backends.xla import executable
+from jgraph.backends.xla.program import select
 from jgraph.ir import Descriptor, GraphBuilder
 from tests.backends.networks import normal, one_node, small_cnn, start
 from tests.support import run_ort, sqnr
@@ -30,7 +31,7 @@ def test_results_equal_onnx_runtimes(run):
 def test_any_tensors_come_back_by_name_in_their_declared_layout():
     found = jg.compile(GRAPH, outputs=["sum", "x", "depthwise"], device="cpu")(X)
     assert list(found) == ["sum", "x", "depthwise"]
-    wanted = jax.jit(lambda x: jg.ir.evaluate(backends.program.select(GRAPH, ["sum"]), {"x": x}))(X)
+    wanted = jax.jit(lambda x: jg.ir.evaluate(select(GRAPH, ["sum"]), {"x": x}))(X)
     assert sqnr(wanted["sum"], found["sum"]) > 110
     with pytest.raises(jg.Error, match=r"no tensor 'summ'.*'sum'"):
         jg.compile(GRAPH, outputs="summ")
@@ -103,8 +104,7 @@ def test_integers_never_wrap_around():
         return jg.compile(builder.build([builder.add(ops.Neg(), x)]))
 
     assert negation("int64")([5, -7]).tolist() == [-5, 7]
-    with pytest.raises(jg.Error, match="1099511627776"):
-        negation("int64")([2**40])
+    assert negation("int64")([2**40]).tolist() == [-(2**40)]
     with pytest.raises(jg.Error, match="300 does not fit"):
         negation("int8")(np.array([300]))
     with pytest.raises(jg.Error, match="not float64"):

@@ -17,7 +17,7 @@ def test_gradients_equal_the_plain_kernels(window):
     )
     plain, x = backends.lower(graph), normal(3, 4, 7, 6)
     fast = backends.for_training(plain)
-    assert {"TrainedDepthwise", "TrainedSnap"} <= {node.op.name for node in fast.key.graph.nodes}
+    assert {"TrainedDepthwise", "TrainedFakeQuant"} <= {node.op.name for node in fast.key.graph.nodes}
 
     def gradients(program):
         return jax.grad(lambda params, x: (program.apply(params, {"x": x})["y"] ** 2).sum(), (0, 1))(plain.params, x)

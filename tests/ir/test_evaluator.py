@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from jgraph import ops
-from jgraph.errors import ShapeError, UnsupportedError
+from jgraph.errors import ShapeError
 from jgraph.ir import Descriptor, GraphBuilder, evaluate
-from jgraph.ir.evaluator import narrow, static_tensors
+from jgraph.ir.evaluator import static_tensors
 from jgraph.ir.inference import Spec, infer
 from tests.ops.cases import ints
 
@@ -52,9 +52,3 @@ def test_a_tap_sees_every_tensor_and_replaces_it(graph):
 def test_a_misfit_while_running_names_its_node(graph):
     with pytest.raises(ShapeError, match=r"node 'y' \(Mul\)"):
         evaluate(graph, {"x": jnp.ones((1, 2), np.int32)})
-
-
-def test_narrowing_keeps_no_bound_and_refuses_to_wrap():
-    assert narrow(ints(LARGEST, -LARGEST, 5), "ends").tolist() == [2**31 - 1, -(2**31), 5]
-    with pytest.raises(UnsupportedError, match="'ids' holds 1099511627781"):
-        narrow(ints(2**40 + 5), "ids")

@@ -196,4 +196,5 @@ CASES = [
     case(ops.Scan(STEP, 1, 1, scan_input_directions=(1,), scan_output_axes=(1,)), X[0], X, W),
     case(ops.Scan(LAYER, 1), X[0], real(2, 4, 4)),
     case(ops.Loop(REPEAT, 1), np.int64(3), None, X, W),
+    case(ops.RoiAlign(2, 3), IMAGE, np.float32([[0, 0, 4, 3], [1.5, -1, 7, 4.2]]), ints(1, 0), constants_from=1),
 ]
