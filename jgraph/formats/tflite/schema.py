@@ -16,6 +16,8 @@ from jgraph.ir import Op
 
 FILE_IDENTIFIER = b"TFL3"
 SCHEMA_VERSION = 3
+# The buffer of metadata that holds, as JSON, what a graph has besides its nodes.
+METADATA_NAME = "jgraph"
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
