@@ -106,6 +106,7 @@ from jgraph.ops.normalization import (
     RMSNormalization,
 )
 from jgraph.ops.pooling import AveragePool, GlobalAveragePool, GlobalMaxPool, LpPool, MaxPool
+from jgraph.ops.post_process import DetectionPostProcess
 from jgraph.ops.quantization import Dequantize, DynamicFakeQuant, DynamicQuantize, FakeQuant, MinMax, Quantize
 from jgraph.ops.recurrent import GRU, LSTM, RNN
 from jgraph.ops.reductions import (

@@ -82,13 +82,13 @@ def _fold_into(builder: GraphBuilder, layer: Node, factor: np.ndarray, shift: np
     bias = builder.constants[layer.inputs[2]].ravel() if layer.input(2) else 0
     scaled: str | np.ndarray = layer.inputs[1]
     if (factor != 1).any():
-        factors = _by_output(layer, factor, weight.shape)
+        factors = by_output_channel(layer, factor, weight.shape)
         scaled = builder.constant(weight * factors, builder.fresh(f"{layer.name}/weight"), weight.dtype)
     shifted = builder.constant(bias * factor + shift, builder.fresh(f"{layer.name}/bias"), weight.dtype)
     return builder.add_node(layer.op, layer.inputs[0], scaled, shifted, name=layer.name, outputs=[output])
 
 
-def _by_output(layer: Node, factor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def by_output_channel(layer: Node, factor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """A value for each output channel, shaped to broadcast against the layer's weight."""
     if not isinstance(layer.op, ops.ConvTranspose):
         return spread(factor, shape, layer.op.weight_axis(1, len(shape)))

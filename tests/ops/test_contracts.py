@@ -28,7 +28,7 @@ def test_every_op_is_public_and_has_a_case():
     own = {op for name, op in REGISTRY.items() if "." not in name}
     final = {op.__name__ for op in own if own.isdisjoint(op.__subclasses__())}
     # These have no ONNX form or no JAX form to compare, and have tests of their own.
-    elsewhere = {"DynamicFakeQuant", "Foreign", "InputDefault", "NonMaxSuppression"}
+    elsewhere = {"DetectionPostProcess", "DynamicFakeQuant", "Foreign", "InputDefault", "NonMaxSuppression"}
     assert final == set(ops.__all__) == {case.op.name for case in CASES} | elsewhere
 
 
