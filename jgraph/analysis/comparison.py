@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jgraph import backends
-from jgraph.analysis.evaluation import check_comparable
-from jgraph.data import Batch, Batches, batches
+from jgraph.analysis.running import check_comparable
+from jgraph.backends.devices import DeviceLike
+from jgraph.data import Batch, Batches, Data, batches
 from jgraph.errors import GraphError
 from jgraph.ir import Graph
 from jgraph.ir.range_rules import Clamped
 from jgraph.numerics import Format, dequantize
-from jgraph.numerics.arrays import is_float
-from jgraph.numerics.noise import decibels, energies
+from jgraph.numerics.arrays import along, is_float
+from jgraph.numerics.noise import NoiseMeter
 from jgraph.ops.quantization import Affine, Dequantize, Quantize
+from jgraph.passes.host import split_at_host
 from jgraph.progress import track
 from jgraph.tables import Decibels, Percent, Table, Tabular
 
@@ -56,7 +58,14 @@ def _table(errors: Iterable[TensorError]) -> Table:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorPair(Tabular):
-    """One tensor's values for the first samples, in its declared layout, and its error over all of them."""
+    """One tensor's values for the first samples, in its declared layout, and its error over all of them.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 4)) << jg.layers.Relu(name="relu")).build()
+        >>> jg.compare(graph, np.eye(4), reference=graph)["relu"].quantized.shape
+        (4, 4)
+    """
 
     error: TensorError
     reference: np.ndarray
@@ -82,8 +91,9 @@ class _View(NamedTuple):
 class _Reader:
     """Runs both graphs, and gives the named tensors' values for one batch at a time."""
 
-    def __init__(self, views: dict[str, tuple[_View, _View]], device: Any) -> None:
-        self.views, self.device = views, device
+    def __init__(self, views: dict[str, tuple[_View, _View]], device: DeviceLike) -> None:
+        self.views = views
+        self.device = device
         self._runs = [
             backends.compile(side[0].graph, outputs=dict.fromkeys(view.tensor for view in side), device=device)
             for side in zip(*views.values())
@@ -96,13 +106,24 @@ class _Reader:
             values = [
                 result[view.tensor] if isinstance(result, dict) else result for result, view in zip(results, views)
             ]
-            values = [np.atleast_1d(np.asarray(batch.trim(np.asarray(value)), np.float32)) for value in values]
+            values = [np.atleast_1d(batch.trim(np.asarray(value))) for value in values]
+            values = [value if value.dtype == np.float64 else value.astype(np.float32, copy=False) for value in values]
             yield [value * view.factors if view.factors.ndim else value for value, view in zip(values, views)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Tabular):
-    """Each tensor's error, in the order of the graph. `comparison[name]` gives a tensor's values."""
+    """What `compare` measured. `comparison[name]` gives a tensor's values, as a `TensorPair`.
+
+    Attributes:
+        errors: Each tensor's SQNR, range and clipping, in the order of the graph.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 4)) << jg.layers.Relu(name="relu")).build()
+        >>> jg.compare(graph, np.eye(4), reference=graph).errors["relu"].range
+        (0.0, 1.0)
+    """
 
     errors: dict[str, TensorError]
     _data: Batches
@@ -111,15 +132,17 @@ class Comparison(Tabular):
     def __getitem__(self, name: str) -> TensorPair:
         if name not in self.errors:
             exact, found = next(iter(self._reader.views.values()))
-            return compare(found.graph, self._data, reference=exact.graph, tensors=name, device=self._reader.device)[
-                name
-            ]
+            alone = compare(found.graph, self._data, reference=exact.graph, tensors=name, device=self._reader.device)
+            return alone[name]
         parts: list[list[np.ndarray]] = []
         for batch in takewhile(lambda batch: batch.start < PAIR_SAMPLES, self._data):
             (values,) = self._reader.read(batch, [name])
             if not parts or values[0].shape[1:] == parts[0][0].shape[1:]:
                 parts.append(values)
         return TensorPair(self.errors[name], *map(np.concatenate, zip(*parts)))
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self.errors)
 
     def notes(self) -> list[str]:
         return [f"Fake-quant beside float on {self._data.samples:,} samples. SQNR counts all the error up to a tensor."]
@@ -129,16 +152,35 @@ class Comparison(Tabular):
 
 
 def compare(
-    graph: Graph, data: Any, *, reference: Graph, tensors: str | Sequence[str] | None = None, device: Any = None
+    graph: Graph, data: Data, *, reference: Graph, tensors: str | Sequence[str] | None = None, device: DeviceLike = None
 ) -> Comparison:
     """Measures tensors of a quantized graph against those of the same name in the float one.
 
     Args:
+        graph: The quantized graph, which runs in fake-quant mode.
+        data: Samples, in any form that `jg.data.batches` takes.
+        reference: The float graph.
         tensors: Their names. By default, every float activation that both graphs have.
+        device: Where to run.
+
+    Returns:
+        Each tensor's error. Index it with a tensor's name for that tensor's values.
+
+    Raises:
+        GraphError: The graphs do not belong together, or a tensor is not a float tensor of both.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 8)) << jg.layers.Dense(4, name="fc")).build()
+        >>> x = np.random.default_rng(0).normal(size=(16, 8))
+        >>> jg.compare(jg.quantize(graph, recipe="w8"), x, reference=graph).errors["fc"].sqnr > 35
+        True
     """
     check_comparable(graph, reference)
     if tensors is None:
-        tensors = [name for name in _activations(reference) if _is_comparable(_views(name, reference, graph))]
+        split = split_at_host(reference)  # What follows an op such as NonMaxSuppression has rows that vary.
+        activations = _activations(split.head if split and split.head else reference)
+        tensors = [name for name in activations if _is_comparable(_views(name, reference, graph))]
         tensors = [name for name in tensors if not _precedes_absorbed_clamp(name, reference, graph)]
     views = {name: _views(name, reference, graph) for name in ([tensors] if isinstance(tensors, str) else tensors)}
     if not views:
@@ -147,8 +189,9 @@ def compare(
         if not _is_comparable((exact, found)):
             types = f"{reference.descriptor(exact.tensor)} in the reference and {graph.descriptor(found.tensor)}"
             raise GraphError(f"the tensor {name!r} is {types} in the model. Only float tensors can be compared.")
-    source, reader = batches(graph, data, batch_size=BATCH_SIZE), _Reader(views, device)
-    meters = [_Meter(name, found) for name, (_, found) in views.items()]
+    source = batches(graph, data, batch_size=BATCH_SIZE)
+    reader = _Reader(views, device)
+    meters = [_TensorMeter(name, found) for name, (_, found) in views.items()]
     # NumPy measures a batch sooner than XLA compiles several reductions for each of hundreds of tensors.
     for batch in track(source, "Comparing"):
         for meter, values in zip(meters, reader.read(batch, views)):
@@ -156,27 +199,30 @@ def compare(
     return Comparison({meter.name: meter.error() for meter in meters}, source, reader)
 
 
-class _Meter:
-    """One tensor's error, summed over batches."""
+class _TensorMeter:
+    """One tensor's error, range and clipping, over all batches."""
 
     def __init__(self, name: str, view: _View) -> None:
-        self.name, self._factors, self._grid = name, view.factors, _grid(view.graph, view.tensor)
-        self._energies, self._range, self._clipped, self._count = np.zeros(2), (np.inf, -np.inf), 0, 0
+        self.name = name
+        self._factors = view.factors
+        self._grid = _grid(view.graph, view.tensor)
+        self._noise = NoiseMeter(name)
+        self._range = (np.inf, -np.inf)
+        self._clipped = 0
 
     def add(self, exact: np.ndarray, found: np.ndarray) -> None:
-        self._energies += energies(self.name, exact, found)
+        self._noise.add(exact, found)
         self._range = float(exact.min(initial=self._range[0])), float(exact.max(initial=self._range[1]))
-        self._count += exact.size
         if self._grid:
             low, high, step = (np.float32(value) * self._factors for value in self._grid)
             self._clipped += int(np.count_nonzero((exact < low - step / 2) | (exact > high + step / 2)))
 
     def error(self) -> TensorError:
-        clip = self._grid and (
-            float(np.min(self._grid[0] * self._factors)),
-            float(np.max(self._grid[1] * self._factors)),
-        )
-        return TensorError(self.name, decibels(*self._energies), self._range, clip, self._clipped / max(self._count, 1))
+        clip = None
+        if self._grid:
+            low, high, _ = self._grid
+            clip = float(np.min(low * self._factors)), float(np.max(high * self._factors))
+        return TensorError(self.name, self._noise.sqnr, self._range, clip, self._clipped / max(self._noise.count, 1))
 
 
 def _grid(graph: Graph, tensor: str) -> tuple[float, float, float] | None:
@@ -203,7 +249,7 @@ def _views(name: str, reference: Graph, graph: Graph) -> tuple[_View, _View]:
     """Equalization renames and rescales tensors. Either name can be compared, each in its own units."""
     for item in graph.report.rescaled if graph.report else ():
         if name in (item.origin, item.tensor) and item.tensor in graph.descriptors:
-            factors = item.factors.reshape(-1, *(1,) * (graph.descriptors[item.tensor].ndim - 1 - item.axis))
+            factors = along(item.factors, item.axis, graph.descriptors[item.tensor].ndim)
             if name not in graph.descriptors:
                 return _View(reference, name), _View(graph, item.tensor, factors)
             if name not in reference.descriptors:

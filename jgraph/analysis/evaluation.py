@@ -1,29 +1,32 @@
 """How good a graph is, by itself and beside the float model that it came from."""
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-import numpy as np
+from jax.sharding import Mesh
 
-from jgraph import backends
-from jgraph.analysis.classification import accuracies, agreement
-from jgraph.analysis.scores import Metric, Score, UserMetric, mean_score
-from jgraph.data import Batch, batches
-from jgraph.errors import DataError, GraphError, suggest
+from jgraph.analysis.choosing import KINDS, Evidence, check_measure, choose
+from jgraph.analysis.measures import Accuracy, MeasureName
+from jgraph.analysis.running import Mode, Results, Runner
+from jgraph.analysis.running import check_comparable as check_comparable
+from jgraph.analysis.scores import Metric, Score, UserMetric
+from jgraph.backends.devices import DeviceLike
+from jgraph.data import Data, Labels, batches
+from jgraph.errors import GraphError, suggest
 from jgraph.ir import Graph
 from jgraph.numerics.arrays import is_float
-from jgraph.numerics.noise import decibels, energies
-from jgraph.ops.quantization import Affine, DynamicQuantize
-from jgraph.tables import Bytes, Decibels, Percent, Table, Tabular
+from jgraph.numerics.noise import NoiseMeter
+from jgraph.tables import Bytes, Decibels, Percent, Table, Tabular, counted, shorten
+from jgraph.targets import Target, target_of
 
-MODES = {
-    "integer": "in integer mode, with the target runtime's own arithmetic",
-    "fake-quant": "in fake-quant mode, which simulates quantization in float",
-    "float": "in float",
-}
-ACCURACIES = ("top-1", "top-5")
+PERCENTAGES = ("top-1", "top-5", "top-1 agreement", "overlap", "detections kept")
+# The measure is chosen from so many samples, or from fewer if their outputs hold so many values.
+EVIDENCE_SAMPLES = 16
+EVIDENCE_VALUES = 2**22
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,39 +34,63 @@ class Evaluation(Tabular):
     """What `evaluate` measured. Whatever needs labels or a reference is None or empty without them.
 
     Attributes:
+        samples: How many samples were run.
         mode: "integer", "fake-quant" or "float".
-        scores: "top-1", "top-5" and the user's metrics, by name.
-        agreement: The share of predicted classes that equal the reference's.
+        scores: The measure's scores, such as "top-1", "perplexity" or "AP50", and the user's metrics, by name.
+        agreement: The share of predicted classes or tokens that equal the reference's.
         sqnr: Each float output's signal-to-noise ratio against the reference, in dB.
         size: The bytes of the graph's constants, as a file stores them.
+        reference_size: Those of the reference.
         remarks: Why something could not be measured.
+        measure: "top-1", "perplexity", "cosine", "overlap", "ap", or "sqnr" if none of those fits.
+        output: The output that the measure is of.
+        target: The runtime whose arithmetic integer mode follows.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 3)) << jg.layers.Softmax()).build()
+        >>> result = jg.evaluate(graph, np.eye(3), labels=np.array([0, 1, 0]))
+        >>> result.measure, round(result.top1, 2)
+        ('top-1', 0.67)
     """
 
     samples: int
-    mode: str
+    mode: Mode
     scores: dict[str, Score]
     agreement: float | None
     sqnr: dict[str, float]
     size: int
     reference_size: int | None
     remarks: tuple[str, ...] = ()
+    measure: MeasureName = "sqnr"
+    output: str = ""
+    target: str = ""
 
     @property
     def top1(self) -> float | None:
+        """The share of samples whose label has the highest score."""
         return self.scores["top-1"].value if "top-1" in self.scores else None
 
     @property
     def top5(self) -> float | None:
+        """The share of samples whose label is among the five highest scores."""
         return self.scores["top-5"].value if "top-5" in self.scores else None
 
     def notes(self) -> list[str]:
-        return [f"Evaluated on {self.samples:,} sample{'s' * (self.samples > 1)} {MODES[self.mode]}.", *self.remarks]
+        arithmetic = {
+            "integer": f"in integer mode, with the arithmetic of {self.target}",
+            "fake-quant": "in fake-quant mode, which simulates quantization in float",
+            "float": "in float",
+        }[self.mode]
+        subject = "The outputs are" if self.measure == "ap" else f"The output {shorten(self.output)!r} is"
+        choice = f"{subject} measured as {KINDS[self.measure]}."
+        return [f"Evaluated on {counted(self.samples, 'sample')} {arithmetic}.", choice, *self.remarks]
 
     def tables(self) -> list[Table]:
         rows = [_score_row(name, score) for name, score in self.scores.items()]
         if self.agreement is not None:
-            rows.append(("top-1 agreement", Percent(self.agreement), None, None, None))
-        rows += [(f"SQNR of {name}", Decibels(value), None, None, None) for name, value in self.sqnr.items()]
+            rows.append(_score_row("top-1 agreement", Score(self.agreement)))
+        rows += [(f"SQNR of {name}", Decibels(value), None, None, None) for name, value in grouped(self.sqnr).items()]
         if self.reference_size is None:
             return [Table("Evaluation", ("measure", "model"), [*(row[:2] for row in rows), ("size", Bytes(self.size))])]
         ratio = f"{self.size / self.reference_size:.2f}× the size" if self.reference_size else None
@@ -71,8 +98,22 @@ class Evaluation(Tabular):
         return [Table("Evaluation", ("measure", "model", "reference", "difference", "verdict (95% interval)"), rows)]
 
 
+def grouped(sqnr: Mapping[str, float]) -> dict[str, float]:
+    """With outputs whose names differ only in numbers, such as the layers of a cache, as one entry for the worst."""
+    groups = defaultdict(list)
+    for name in sqnr:
+        groups[re.sub(r"\d+", "*", name)].append(name)
+    entries = {}
+    for pattern, names in groups.items():
+        if len(names) > 2:
+            entries[f"{pattern} (worst of {len(names)})"] = min(sqnr[name] for name in names)
+        else:
+            entries |= {name: sqnr[name] for name in names}
+    return entries
+
+
 def _score_row(name: str, score: Score) -> tuple[Any, ...]:
-    kind, spec = (Percent, "+.2%") if name in ACCURACIES else (float, "+.3g")
+    kind, spec = (Percent, "+.2%") if name in PERCENTAGES else (float, "+.3g")
     if score.reference is None or score.interval is None:
         return name, kind(score.value), None, None, None
     low, high = score.interval
@@ -83,131 +124,114 @@ def _score_row(name: str, score: Score) -> tuple[Any, ...]:
 
 def evaluate(
     graph: Graph,
-    data: Any,
+    data: Data,
     *,
-    labels: Any = None,
+    labels: Labels | None = None,
     reference: Graph | None = None,
+    measure: MeasureName | None = None,
     metric: Metric | Mapping[str, Metric] | None = None,
     output: str | None = None,
     integer: bool | None = None,
+    target: Target | str | None = None,
     batch_size: int | None = None,
-    device: Any = None,
-    mesh: Any = None,
+    device: DeviceLike = None,
+    mesh: Mesh | None = None,
 ) -> Evaluation:
-    """Runs a graph over the data once, and measures it.
+    """Runs a graph over the data once, and measures it in the way that fits its output.
 
     Args:
+        graph: A float or quantized graph. If its inputs or outputs are integer codes, their real values are measured.
+        data: Samples, in any form that `jg.data.batches` takes.
         labels: Class numbers, which give top-1 and top-5 accuracy, or whatever `metric` takes.
         reference: The float graph. It gives agreement, SQNR, and each score's difference with its 95% interval.
+        measure: "top-1" for class scores, "perplexity" for next-token logits, "cosine" for embeddings, "overlap" for
+            masks, "ap" for detections, or "sqnr" for none of these. By default it is chosen from the output.
         metric: A function `metric(outputs, labels)`, or several by name. It gives a value per sample, or one number.
-        output: The output that holds the class scores; the first by default.
+        output: The output to measure; the first by default.
         integer: Whether to use the target's integer arithmetic. By default, wherever it has kernels for the graph.
+        target: The runtime whose arithmetic that is, if not the graph's own.
+        batch_size: Samples per batch.
+        device: Where to run.
+        mesh: Devices to split each batch across.
+
+    Returns:
+        The scores. Printing them, or showing them in a notebook, gives a table.
+
+    Raises:
+        DataError: The data, labels or measure do not fit the model, or an output holds NaN.
+        GraphError: The reference has other inputs or outputs, or there is no such `output`.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 8)) << jg.layers.Dense(4, name="logits")).build()
+        >>> x = np.random.default_rng(0).normal(size=(64, 8))
+        >>> result = jg.evaluate(jg.quantize(graph, recipe="w8"), x, reference=graph)
+        >>> result.agreement > 0.9, result.sqnr["logits"] > 35
+        (True, True)
     """
+    if not isinstance(graph, Graph):
+        raise GraphError(f"evaluate takes a Graph, not a {type(graph).__name__}. Make one with jg.load or jg.trace.")
     if output is not None and output not in graph.outputs:
         raise GraphError(f"the graph has no output {output!r}. {suggest(output, graph.outputs)}")
-    if reference is not None:
-        check_comparable(graph, reference)
+    check_measure(measure)
+    measured = output or graph.outputs[0]
+    metrics = _user_metrics(metric)
     source = batches(graph, data, labels=labels, batch_size=batch_size)
-    metrics = metric if isinstance(metric, Mapping) else {_name(metric): metric} if metric else {}
-    tally = _Tally(output or graph.outputs[0], metrics, source.classes, labels is not None and not metrics)
-    graphs = [graph] if reference is None else [graph, reference]
-    modes = [_mode(each, integer) for each in graphs]
-    runs = [
-        backends.compile(each, outputs=graph.outputs, integer=mode == "integer", device=device, mesh=mesh)
-        for each, mode in zip(graphs, modes)
-    ]
-    # Filling up a short last batch costs less than compiling for its size.
-    fillable = all(graph.descriptors[name].dynamic[:1] not in ((), (None,)) for name in graph.inputs)
-    fillable, rows = fillable and all(map(backends.keeps_samples_apart, graphs)), 0
-    for batch in source.once("Evaluating"):
-        if fillable:
-            rows = max(rows, batch.size)
-            batch = batch.filled(rows)
-        tally.add(batch, [_fetch(graph.outputs, run(batch.inputs), batch) for run in runs])
-    return tally.evaluation(modes[0], graph.nbytes, None if reference is None else reference.nbytes)
+    runner = Runner(graph, reference, integer, target, device, mesh)
+    varying = runner.dense != graph.outputs
+    # Detections do not always say which image they are of.
+    remaining = runner.results(source.resized(1) if varying else source)
+    first = _first_results(remaining)
+    evidence = Evidence(reference or graph, graph.outputs, measured, source, first, varying)
+    needs_accuracy = labels is not None and not metrics
+    kind, measures = choose(evidence, measure, may_be_detections=output is None, has_classes=needs_accuracy)
+    accuracy = Accuracy(measured, source.classes, required=needs_accuracy)
+    if needs_accuracy or kind in ("top-1", "perplexity", "overlap"):
+        measures.insert(0, accuracy)
+    meters = {name: NoiseMeter(name) for name in runner.dense if reference is not None}
+    samples = 0
+    for results in chain(first, remaining):
+        samples += results.batch.size
+        for name, meter in meters.items():
+            found, expected = (outputs[name] for outputs in results.outputs)
+            meter.add(expected, found)
+        for each in measures:
+            each.add(results)
+        own_outputs = [{name: outputs[name] for name in graph.outputs} for outputs in results.outputs]
+        for user_metric in metrics.values():
+            user_metric.add(own_outputs, results.batch.labels, results.batch.size)
+    scores = {name: score for each in measures for name, score in each.scores().items()}
+    agreement = scores.pop("top-1 agreement", None)
+    return Evaluation(
+        samples,
+        runner.mode,
+        scores | {name: user_metric.score() for name, user_metric in metrics.items()},
+        agreement.value if agreement else None,
+        {name: float(meter.sqnr) for name, meter in meters.items() if is_float(first[0].outputs[0][name].dtype)},
+        graph.nbytes,
+        None if reference is None else reference.nbytes,
+        tuple(remark for each in measures if each is not accuracy or not metrics for remark in each.remarks()),
+        kind,
+        measured,
+        target_of(graph, target).name,
+    )
 
 
-def check_comparable(graph: Graph, reference: Graph) -> None:
-    """Refuses a reference that does not have the graph's inputs and outputs."""
-    if not isinstance(reference, Graph):
-        raise GraphError(f"the reference is a {type(reference).__name__}, not a Graph. Read a file with jg.load.")
-    if set(graph.inputs) != set(reference.inputs) or not set(graph.outputs) <= set(reference.descriptors):
-        raise GraphError(
-            f"the model maps {list(graph.inputs)} to {list(graph.outputs)}, and the reference maps "
-            f"{list(reference.inputs)} to {list(reference.outputs)}. It must be the model's float original."
-        )
+def _user_metrics(metric: Metric | Mapping[str, Metric] | None) -> dict[str, UserMetric]:
+    if metric is None:
+        return {}
+    if not isinstance(metric, Mapping):
+        name = getattr(metric, "__name__", "")
+        metric = {name if name.isidentifier() else "metric": metric}
+    return {name: UserMetric(name, function) for name, function in metric.items()}
 
 
-def _name(metric: Any) -> str:
-    name = getattr(metric, "__name__", "")
-    return name if name.isidentifier() else "metric"
-
-
-def _mode(graph: Graph, integer: bool | None) -> str:
-    if not any(isinstance(node.op, Affine | DynamicQuantize) for node in graph.nodes):
-        return "float"
-    return "integer" if (backends.has_integer_kernels(graph) if integer is None else integer) else "fake-quant"
-
-
-def _fetch(names: tuple[str, ...], result: Any, batch: Batch) -> dict[str, np.ndarray]:
-    """A run's outputs on the host, without the rows that only filled the batch."""
-    outputs = {}
-    for name in names:
-        value = batch.trim(np.asarray(result[name] if len(names) > 1 else result))
-        if is_float(value.dtype) and (found := np.argwhere(np.isnan(value))).size:
-            sample = batch.start + (found[0, 0] if value.shape[:1] == (batch.size,) else 0)
-            raise DataError(f"the output {name!r} has NaN for sample {sample} (counting from 0), so it has no score.")
-        outputs[name] = value
-    return outputs
-
-
-class _Tally:
-    """Sums over batches. Of each sample it keeps only its scores."""
-
-    def __init__(
-        self, output: str, metrics: Mapping[str, Metric], classes: tuple[str, ...] | None, needs_accuracy: bool
-    ) -> None:
-        self._output, self._classes, self._needs_accuracy = output, classes, needs_accuracy
-        self._metrics = {name: UserMetric(name, metric) for name, metric in metrics.items()}
-        self._samples = 0
-        self._hits: dict[str, list[np.ndarray]] = defaultdict(list)
-        self._no_accuracy = ""
-        self._agreements: list[np.ndarray] = []
-        self._energies: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-
-    def add(self, batch: Batch, results: list[dict[str, np.ndarray]]) -> None:
-        self._samples += batch.size
-        if len(results) > 1:
-            self._compare(results[0], results[1], batch.labels)
-        if batch.labels is not None and not self._no_accuracy:
-            self._classify(results, batch.labels)
-        for metric in self._metrics.values():
-            metric.add(results, batch.labels, batch.size)
-
-    def evaluation(self, mode: str, size: int, reference_size: int | None) -> Evaluation:
-        scores = {name: mean_score(*np.concatenate(hits, axis=1)) for name, hits in self._hits.items()}
-        scores |= {name: metric.score() for name, metric in self._metrics.items()}
-        agreed = float(np.concatenate(self._agreements).mean()) if self._agreements else None
-        sqnr = {name: float(decibels(*sums)) for name, sums in self._energies.items()}
-        remarks = (f"No accuracy: {self._no_accuracy}",) if self._no_accuracy and not self._metrics else ()
-        return Evaluation(self._samples, mode, scores, agreed, sqnr, size, reference_size, remarks)
-
-    def _classify(self, results: list[dict[str, np.ndarray]], labels: np.ndarray) -> None:
-        try:
-            hits = [accuracies(result[self._output], labels, self._classes) for result in results]
-        except DataError as error:
-            if self._needs_accuracy:
-                raise
-            self._no_accuracy = str(error)  # Labels that merely came with the data need not be classes.
-            self._hits.clear()
-            return
-        for name in hits[0]:
-            self._hits[name].append(np.array([each[name] for each in hits]))
-
-    def _compare(self, result: dict[str, np.ndarray], expected: dict[str, np.ndarray], labels: Any) -> None:
-        for name, value in result.items():
-            measured = energies(name, expected[name], value)
-            if is_float(value.dtype):
-                self._energies[name] += measured
-        if (agreed := agreement(result[self._output], expected[self._output], labels)) is not None:
-            self._agreements.append(agreed)
+def _first_results(results: Iterator[Results]) -> list[Results]:
+    first = []
+    values = 0
+    for each in results:
+        first.append(each)
+        values += sum(value.size for value in each.outputs[0].values())
+        if each.batch.start + each.batch.size >= EVIDENCE_SAMPLES or values >= EVIDENCE_VALUES:
+            break
+    return first

@@ -17,7 +17,12 @@ RESAMPLES = 400
 
 @dataclass(frozen=True)
 class Score:
-    """A metric's value, the reference's value, and the 95% interval of the first minus the second."""
+    """A metric's value, the reference's value, and the 95% interval of the first minus the second.
+
+    Example:
+        >>> Score(0.75, reference=0.8, interval=(-0.09, -0.01)).significant
+        True
+    """
 
     value: float
     reference: float | None = None
@@ -25,6 +30,7 @@ class Score:
 
     @property
     def difference(self) -> float | None:
+        """The model's value minus the reference's."""
         return None if self.reference is None else self.value - self.reference
 
     @property
@@ -39,18 +45,21 @@ def mean_score(values: np.ndarray, reference: np.ndarray | None = None) -> Score
 
     if reference is None:
         return Score(float(values.mean()))
-    differences, count = values - reference, len(values)
+    differences = values - reference
+    count = len(values)
     if np.isin(values, (0, 1)).all() and np.isin(reference, (0, 1)).all():
         # Agresti and Min (2005) add half a sample to each of the four outcomes, so no interval is empty.
-        gains, losses, count = np.sum(differences > 0) + 0.5, np.sum(differences < 0) + 0.5, count + 2
-        centre, margin = (
-            (gains - losses) / count,
-            1.96 * np.sqrt(gains + losses - (gains - losses) ** 2 / count) / count,
-        )
+        gains = np.sum(differences > 0) + 0.5
+        losses = np.sum(differences < 0) + 0.5
+        count += 2
+        centre = (gains - losses) / count
+        margin = 1.96 * np.sqrt(gains + losses - (gains - losses) ** 2 / count) / count
     elif count > 1:
-        centre, margin = differences.mean(), stdtrit(count - 1, 0.975) * differences.std(ddof=1) / np.sqrt(count)
+        centre = differences.mean()
+        margin = stdtrit(count - 1, 0.975) * differences.std(ddof=1) / np.sqrt(count)
     else:
-        centre, margin = 0, np.inf
+        centre = 0
+        margin = np.inf
     return Score(float(values.mean()), float(reference.mean()), (float(centre - margin), float(centre + margin)))
 
 
@@ -64,7 +73,8 @@ class UserMetric:
     def __init__(self, name: str, metric: Metric) -> None:
         if not callable(metric):
             raise DataError(f"a metric is a function of (outputs, labels), and {metric!r} is not.")
-        self._name, self._metric = name, metric
+        self._name = name
+        self._metric = metric
         self._values: list[np.ndarray] = []
         self._kept: list[tuple[Any, Any]] = []
 
@@ -101,7 +111,8 @@ class UserMetric:
         value, *reference = measure(slice(None))
         if not reference:
             return Score(value)
-        count, rng = len(jax.tree.leaves(outputs)[0]), np.random.default_rng(0)
+        count = len(jax.tree.leaves(outputs)[0])
+        rng = np.random.default_rng(0)
         differences = [a - b for a, b in (measure(rng.integers(count, size=count)) for _ in range(RESAMPLES))]
         low, high = np.nanpercentile(differences, [2.5, 97.5])
         return Score(value, reference[0], (float(low), float(high)))

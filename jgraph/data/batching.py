@@ -5,9 +5,10 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
+import jax
 import numpy as np
 
 from jgraph.data.fitting import Inputs, by_name, check_shape, convert, to_numpy
@@ -115,6 +116,20 @@ class Batches(ABC):
         """A pass with a progress bar, by a caller that makes no other."""
         return track(self, description)
 
+    def stacked(self, count: int, description: str) -> Iterator[Batch]:
+        """`once` for a model with a fixed batch of 1, with up to `count` samples in each batch and all of one size."""
+        rows = 0
+        for batch in self._stacks(count, description):
+            rows = rows or batch.size
+            yield batch.filled(rows)
+
+    def _stacks(self, count: int, description: str) -> Iterator[Batch]:
+        singles = self.once(description)
+        while group := list(islice(singles, count)):
+            parts = [(batch.inputs, batch.labels, batch.unrounded) for batch in group]
+            inputs, labels, unrounded = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+            yield Batch(inputs, labels, group[0].start, len(group), unrounded)
+
 
 class SlicedBatches(Batches):
     """Batches cut from arrays that hold samples along axis 0, in memory or not."""
@@ -168,6 +183,15 @@ class SlicedBatches(Batches):
     def select(self, numbers: Sequence[int] | np.ndarray) -> Batches:
         chosen = self._numbers[_sample_numbers(numbers, self.samples)]
         return SlicedBatches(self.inputs, self._arrays, self._labels, self.batch_size, self.classes, chosen)
+
+    def for_inputs(self, inputs: Inputs, batch_size: int | None = None) -> "SlicedBatches":
+        """The same samples for other inputs of the same names, such as those of a quantized copy of the model."""
+        batch_size = batch_size or (None if fixed_batch(self.inputs) else self.batch_size)
+        return SlicedBatches(inputs, self._arrays, self._labels, batch_size, self.classes, self._numbers)
+
+    def _stacks(self, count: int, description: str) -> Iterator[Batch]:
+        # Cutting and checking samples one by one would take longer than a tiny model does.
+        return self.for_inputs(self.inputs.with_any_batch(), count).once(description)
 
     def _cut(self, keep: bool) -> Iterator[Batch]:
         starts = range(0, self.samples, self.batch_size)

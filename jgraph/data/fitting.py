@@ -1,6 +1,8 @@
 """Checks arrays against a model's inputs, and says what to change where they do not fit."""
 
+import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,12 @@ class Inputs(dict[str, Descriptor]):
         self.required = [name for name in self if name not in self.tokens.roles]
         outputs = [graph.descriptors[name] for name in graph.outputs if name in graph.descriptors]
         self.widest_output = max((found.shape[-1] for found in outputs if found.ndim > 2), default=1)
+
+    def with_any_batch(self) -> "Inputs":
+        """The same inputs, but with any size along axis 0."""
+        relaxed = copy.copy(self)
+        relaxed.update({name: replace(found, dynamic=("batch", *found.dynamic[1:])) for name, found in self.items()})
+        return relaxed
 
     def rounds(self, name: str, dtype: np.dtype) -> bool:
         """Whether the input takes integer codes, and data of this dtype holds the real values that they stand for."""

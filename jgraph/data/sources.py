@@ -56,6 +56,8 @@ def batches(graph: Graph, data: Data, *, labels: Labels | None = None, batch_siz
         raise DataError("the model has no inputs, so it takes no data.")
     if isinstance(data, Batches) and labels is None and _signature(data.inputs) == _signature(inputs):
         return data.resized(batch_size)
+    if isinstance(data, SlicedBatches) and labels is None and data.inputs.keys() == inputs.keys():
+        return data.for_inputs(inputs, batch_size)
     source: Any = data
     if isinstance(source, str | os.PathLike):
         path = user_path(source)

@@ -130,8 +130,9 @@ def _weight(graph: Graph, layer: str) -> tuple[np.ndarray, int]:
     for index, axis in graph.weight_inputs(node):
         if node.inputs[index] in graph.constants:
             return graph.constants[node.inputs[index]], axis
-        if layer in graph.weights and graph.weights[layer].codes.shape == graph.descriptors[node.inputs[index]].shape:
-            return graph.weights[layer].dequantize(), axis
+        quantized = graph.quantized_weights.get(layer)
+        if quantized and quantized.codes.shape == graph.descriptors[node.inputs[index]].shape:
+            return quantized.dequantize(), axis
     raise GraphError(f"{node} has no weight. For an activation, pass comparison[name].")
 
 
