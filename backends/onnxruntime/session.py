@@ -14,7 +14,9 @@ import onnx
 
 from jgraph.backends.onnxruntime.kernels import FUSING
 from jgraph.errors import FileError, require
+from jgraph.formats.onnx.runtime_forms.layers import all_nodes
 from jgraph.ir import Graph, Node
+from jgraph.passes.nested import all_graphs
 from jgraph.targets import LayerKernel
 from jgraph.targets.fusion import dequantizer, fuse, quantizer
 
@@ -52,13 +54,13 @@ class OnnxRuntimeSession:
         """How each of a graph's nodes runs in the model that the optimizer makes of the file."""
         by_name: dict[str, str] = {}
         by_tensor: dict[str, str] = {}
-        for proto in self._optimized_model().graph.node:
+        for proto in all_nodes(self._optimized_model().graph):
             if proto.op_type.startswith(_INTEGER_KERNELS):
                 by_name |= dict.fromkeys((proto.name, _SUFFIXES.sub("", proto.name)), proto.op_type)
                 # Some kernels get a new name, or had none. They still write the layer's result or read its weight.
                 by_tensor |= dict.fromkeys((*proto.output, *(f"weight {name}" for name in proto.input)), proto.op_type)
 
-        def described(node: Node) -> LayerKernel:
+        def described(graph: Graph, node: Node) -> LayerKernel:
             kernels = [by_name.get(node.name), *(by_tensor.get(mark) for mark in _marks(graph, node))]
             if kernel := next(filter(None, kernels), None):
                 return LayerKernel(node.name, node.op.name, kernel)
@@ -66,7 +68,7 @@ class OnnxRuntimeSession:
             reason = fusion if isinstance(fusion, str) else "the runtime did not fuse it in the file's form"
             return LayerKernel(node.name, node.op.name, reason=reason)
 
-        return [described(node) for node in graph.nodes]
+        return [described(part, node) for part in all_graphs(graph) for node in part.nodes]
 
     def _optimized_model(self) -> onnx.ModelProto:
         with tempfile.TemporaryDirectory() as folder:

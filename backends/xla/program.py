@@ -14,8 +14,8 @@ from jgraph.backends.xla.freezing import freeze, weight_steps
 from jgraph.backends.xla.kernels import choose_kernels
 from jgraph.backends.xla.simulation import straight_through
 from jgraph.ir import Graph, Node
-from jgraph.ir.evaluator import fold, narrow
-from jgraph.numerics.arrays import Array
+from jgraph.ir.evaluator import fold
+from jgraph.numerics.arrays import Array, keep_width
 from jgraph.passes.draft import Draft
 from jgraph.passes.layout import LayoutChange
 from jgraph.targets import Target, target_of
@@ -40,7 +40,7 @@ class Program:
 
     def pin(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
         """A batch that is ready for `place` and `jit`. See `Code.pin`."""
-        return self.key.pin(inputs)
+        return self.key.pin(inputs, self.params)
 
     @property
     def frozen(self) -> "Program":
@@ -79,7 +79,7 @@ def lower(
     code, values = translate(graph, outputs, keep, platform, integer)
 
     def put(values: Mapping[str, np.ndarray]) -> dict[str, Array]:
-        return replicate({name: narrow(value, name) for name, value in values.items()}, device, mesh)
+        return replicate({name: keep_width(value) for name, value in values.items()}, device, mesh)
 
     params = put(values)
 

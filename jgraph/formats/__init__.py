@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from jgraph.errors import FileError, UnsupportedError
@@ -26,6 +26,7 @@ def load(
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
+    signature: str | None = None,
     target: Target | str | None = None,
 ) -> Graph:
     """Reads an .onnx or .tflite model, or a .safetensors file that `save` wrote. It runs no code from the file.
@@ -34,6 +35,7 @@ def load(
         path: The file. External data must lie in its folder.
         shapes: An example shape by input name, where the default one does not suit. Dynamic sizes stay dynamic.
         outputs: The tensors to compute, in place of the model's outputs. What they do not need is left out.
+        signature: For a .tflite file with several entry points, the one to read. By default the interpreter's choice.
         target: The runtime that the graph is for. By default the one it was quantized for, or else the format's own.
 
     Returns:
@@ -56,8 +58,12 @@ def load(
         )
     path = user_path(path)
     reader = importlib.import_module(_READERS.get(path.suffix.lower(), _READERS[".onnx"]))
+    options = {} if signature is None else {"signature": signature}
+    _check_options(path, options, reader.read)
+    if isinstance(outputs, str):
+        outputs = [outputs]
     with reading(path):
-        graph: Graph = reader.read(path, shapes=shapes, outputs=[outputs] if isinstance(outputs, str) else outputs)
+        graph: Graph = reader.read(path, shapes=shapes, outputs=outputs, **options)
     return graph if target is None else with_target(graph, get_target(target).name)
 
 
@@ -96,14 +102,13 @@ def save(
         graph = with_fixed_shapes(graph, shapes)
     if suffix == _OWN_SUFFIX:
         check_destination(path)
-        _check_options(path, options, ())
+        _check_options(path, options, safetensors.write)
         safetensors.write(graph if target is None else with_target(graph, get_target(target).name), path)
         return
     runtime = target_for_file(graph, suffix, target)
     check_destination(path, target=runtime)
     write = runtime.writers[suffix]
-    parameters = inspect.signature(write).parameters.values()
-    _check_options(path, options, [each.name for each in parameters if each.kind == each.KEYWORD_ONLY])
+    _check_options(path, options, write)
     # The file remembers its target, so that integer mode follows the right runtime once it is loaded.
     write(graph if target_name(graph) == runtime.name else with_target(graph, runtime.name), path, runtime, **options)
 
@@ -128,7 +133,10 @@ def check_destination(path: PathLike, source: PathLike | None = None, *, target:
     check_writable(path, None if source is None else user_path(source))
 
 
-def _check_options(path: Path, options: Mapping[str, object], known: Sequence[str]) -> None:
+def _check_options(path: Path, options: Mapping[str, object], function: Callable[..., object]) -> None:
+    """Refuses the options that are not among a reader's or writer's keyword-only parameters."""
+    parameters = inspect.signature(function).parameters.values()
+    known = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
     for name in options:
         if name not in known:
             offered = f"It takes {', '.join(known)}." if known else "It takes none."

@@ -83,6 +83,15 @@ def quantizer(graph: Graph, tensor: str, target: Target) -> Node | None:
     return node if last == tensor or keeps_order(graph, node) else None
 
 
+def stored_weight(graph: Graph, tensor: str) -> Node | None:
+    """The Dequantize that writes a tensor from constant codes and float32 scales, unless it is a single number."""
+    node = graph.producer(tensor)
+    if node is None or not isinstance(node.op, ops.Dequantize) or not graph.constants.keys() >= {*node.inputs}:
+        return None
+    codes, scale, _ = (graph.constants[name] for name in node.inputs)
+    return node if codes.ndim > 0 and scale.dtype == np.float32 else None
+
+
 def way_to(graph: Graph, tensor: str, end: Node) -> list[Node]:
     """The nodes between a tensor and its `quantizer`."""
     nodes = []

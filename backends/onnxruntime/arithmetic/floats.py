@@ -7,13 +7,13 @@ it, as it does wherever the processor can. If it does not, a result is merely ro
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jgraph.backends.integer.rounding import divide, rounded
+from jgraph.machine import cpu_has
 from jgraph.numerics.arrays import Array, namespace
 
 # The coefficients of the runtime's approximations, with the highest power first.
@@ -37,11 +37,9 @@ _ROUNDING = np.float32(1.5 * 2**23)
 NORM_LANES = 8
 
 
-@functools.cache
 def vector_lanes() -> int:
     """How many floats the runtime sums side by side on this machine: 16 with AVX-512, and otherwise 8."""
-    cpu = Path("/proc/cpuinfo")
-    return 16 if cpu.exists() and "avx512f" in cpu.read_text() else 8
+    return 16 if cpu_has("AVX512F") else 8
 
 
 def fused(a: Array, b: Array, c: Array) -> Array:

@@ -9,10 +9,15 @@ from jgraph.backends.integer import Lowering
 from jgraph.backends.integer.tables import Grid, correctly_rounded
 from jgraph.backends.onnxruntime.arithmetic import floats
 from jgraph.backends.onnxruntime.arithmetic.float_ops import Stepwise, in_runtime_order, is_stepwise
-from jgraph.backends.onnxruntime.arithmetic.optimizer import as_optimized, is_folded, quantizes_activations
+from jgraph.backends.onnxruntime.arithmetic.optimizer import as_optimized, is_folded
 from jgraph.backends.onnxruntime.arithmetic.reductions import CodeAveragePool, CodeGlobalAveragePool, CodeSoftmax
+from jgraph.backends.onnxruntime.legalize.layers import to_kernel_layers
+from jgraph.backends.onnxruntime.weight_only import rounding_layers
 from jgraph.backends.xla.kernels import recast
+from jgraph.errors import UnsupportedError
 from jgraph.ir import Graph, Node, Op
+from jgraph.passes.nested import all_graphs, fits_examples, map_graphs
+from jgraph.passes.standard_formats import refuse_dynamic_formats, to_standard_formats
 from jgraph.targets import Target
 from jgraph.targets.fusion import Fusion
 
@@ -21,13 +26,23 @@ _POOLS: dict[type[Op], type[Op]] = {ops.AveragePool: CodeAveragePool, ops.Global
 
 def has_integer_kernels(graph: Graph, target: Target) -> bool:
     """Whether the runtime runs any of a graph in integer arithmetic."""
-    return bool(as_optimized(graph)[1]) or any(quantizes_activations(graph, node) for node in graph.nodes)
+    try:
+        parts = [refuse_dynamic_formats(part) for part in all_graphs(to_standard_formats(graph))]
+    except UnsupportedError:
+        return False
+    return any(
+        rounding_layers(to_kernel_layers(part)) or as_optimized(part)[1] for part in parts if fits_examples(part)
+    )
 
 
 def lower(graph: Graph, target: Target) -> Graph:
     """A graph that computes what the runtime does from this graph's file."""
-    graph, fusions = as_optimized(graph)
-    return _OnnxRuntimeLowering(graph, target, fusions).run()
+
+    def lower_part(part: Graph) -> Graph:
+        optimized, fusions = as_optimized(part)
+        return _OnnxRuntimeLowering(optimized, target, fusions).run()
+
+    return map_graphs(to_standard_formats(graph), lower_part)
 
 
 class _OnnxRuntimeLowering(Lowering):

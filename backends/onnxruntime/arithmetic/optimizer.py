@@ -7,19 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import numerics, ops
-from jgraph.backends.onnxruntime.kernels import CODE_TYPES, FUSING, NARROW_WEIGHT_TYPES
+from jgraph.backends.onnxruntime.kernels import FUSING
+from jgraph.backends.onnxruntime.legalize.layers import to_kernel_layers
 from jgraph.backends.onnxruntime.legalize.unsigned import is_lone_pair, to_unsigned
+from jgraph.backends.onnxruntime.weight_only import rounding_layers
 from jgraph.formats.onnx.provenance import OPERATORS, QDQ, foreign_form
 from jgraph.ir import Graph, GraphBuilder, Node, Op
 from jgraph.ir.range_rules import NotQuantized
-from jgraph.numerics.arrays import Array
-from jgraph.ops.base import along
-from jgraph.passes.pairs import to_pairs
+from jgraph.numerics.arrays import Array, along
 from jgraph.passes.rewrite import rewrite
 from jgraph.targets.fusion import (
     Fusion,
     code_bounds,
-    code_type,
     dequantizer,
     fusions,
     is_per_tensor,
@@ -27,28 +26,26 @@ from jgraph.targets.fusion import (
     way_to,
 )
 
-# MatMulNBits splits weights that have no blocks into these.
-DEFAULT_BLOCK_SIZE = 32
-BLOCK_SIZES = (16, 32, 64, 128, 256)
-
 
 def as_optimized(graph: Graph) -> tuple[Graph, dict[str, Fusion]]:
     """The graph whose values the runtime computes, and the fusions that it makes."""
-    graph, spelling = to_pairs(graph), foreign_form(graph)
-    if spelling != QDQ:
-        graph = graph if spelling == OPERATORS else to_unsigned(graph)
-        plan = fusions(graph, FUSING)
-        return _with_scaled_filters(graph, plan), plan
-    for rule in (_merge_pairs, _make_gemm, _quantize_constants, _quantize_rows):
-        graph = rewrite(graph, functools.partial(rule, graph))
-    graph = to_unsigned(graph, functools.partial(is_lone_pair, graph))
-    plan = {
-        name: fusion
-        for name, fusion in fusions(graph, FUSING).items()
-        if not (end := fusion.output)
-        or not any(code_bounds(graph, node, end) for node in way_to(graph, graph.node(name).output, end))
-    }
-    return _with_scaled_filters(graph, plan), plan
+    graph = to_kernel_layers(graph)
+    if foreign_form(graph) == QDQ:
+        for rule in (_merge_pairs, _make_gemm, _quantize_constants):
+            graph = rewrite(graph, functools.partial(rule, graph))
+        graph = to_unsigned(graph, functools.partial(is_lone_pair, graph))
+        found = {name: each for name, each in fusions(graph, FUSING).items() if not _keeps_clamp(graph, name, each)}
+    else:
+        if foreign_form(graph) != OPERATORS:
+            graph = to_unsigned(graph)
+        found = fusions(graph, FUSING)
+    return _with_rounded_inputs(_with_scaled_filters(graph, found)), found
+
+
+def _keeps_clamp(graph: Graph, layer: str, fusion: Fusion) -> bool:
+    """Whether a clamp that saturation cannot replace follows a layer. In another tool's file it prevents the kernel."""
+    end = fusion.output
+    return end is not None and any(code_bounds(graph, x, end) for x in way_to(graph, graph.node(layer).output, end))
 
 
 def is_folded(graph: Graph, tensor: str) -> bool:
@@ -88,22 +85,6 @@ def _with_scaled_filters(graph: Graph, plan: dict[str, Fusion]) -> Graph:
     return rewrite(graph, scale) if plan and any(map(scaled_layer, graph.nodes)) else graph
 
 
-def quantizes_activations(graph: Graph, node: Node) -> bool:
-    """Whether a layer becomes MatMulNBits, which rounds its input to int8 in blocks."""
-    weight = graph.producer(node.input(1))
-    if foreign_form(graph) != QDQ or node.op not in (ops.MatMul(), ops.Gemm()) or weight is None:
-        return False
-    if not isinstance(op := weight.op, ops.Dequantize) or not graph.constants.keys() >= {*weight.inputs}:
-        return False
-    source, reader = dequantizer(graph, node.inputs[0], FUSING), graph.sole_consumer(node.output)
-    if (source and code_type(graph, source) in CODE_TYPES) or (reader and reader.op.name == "Quantize"):
-        return False
-    size = op.block_size
-    fits = op.axis == 0 and size in BLOCK_SIZES if size else op.axis % 2 or is_per_tensor(graph, weight)
-    packs = code_type(graph, weight) in CODE_TYPES + NARROW_WEIGHT_TYPES
-    return bool(fits) and packs and graph.descriptors[weight.output].ndim == 2
-
-
 @dataclass(frozen=True)
 class RoundInBlocks(Op):
     """Symmetric int8 fake-quant, with a scale for each block of the last axis."""
@@ -119,13 +100,16 @@ class RoundInBlocks(Op):
         return values.reshape(padded.shape)[..., : x.shape[-1]]
 
 
-def _quantize_rows(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None:
-    if not quantizes_activations(graph, node):
-        return None
-    weight = graph.producer(node.inputs[1])
-    assert weight is not None and isinstance(weight.op, ops.Dequantize)
-    op = RoundInBlocks(weight.op.block_size or DEFAULT_BLOCK_SIZE)
-    return builder.append(replace(node, inputs=(builder.add(op, node.inputs[0]), *node.inputs[1:])))
+def _with_rounded_inputs(graph: Graph) -> Graph:
+    block_sizes = rounding_layers(graph)
+
+    def round_input(builder: GraphBuilder, node: Node) -> Node | None:
+        if node.name not in block_sizes:
+            return None
+        rounded = builder.add_step(node.name, RoundInBlocks(block_sizes[node.name]), node.inputs[0])
+        return builder.append(replace(node, inputs=(rounded, *node.inputs[1:])))
+
+    return rewrite(graph, round_input) if block_sizes else graph
 
 
 def _merge_pairs(graph: Graph, builder: GraphBuilder, node: Node) -> Node | None:

@@ -1,5 +1,14 @@
 """Rewrites a quantized graph so that ONNX Runtime runs it on its fast kernels, and changes none of its values."""
 
-from jgraph.backends.onnxruntime.legalize.forms import for_runtime
+from functools import partial
 
-PASSES = (for_runtime,)
+from jgraph.backends.onnxruntime.legalize.forms import for_runtime
+from jgraph.passes.nested import map_graphs, map_subgraphs
+from jgraph.passes.standard_formats import refuse_dynamic_formats, to_standard_formats
+
+PASSES = (
+    to_standard_formats,
+    partial(map_graphs, change=refuse_dynamic_formats),
+    for_runtime,
+    partial(map_subgraphs, change=partial(for_runtime, nested=True)),
+)

@@ -1,6 +1,6 @@
 """Finds where ONNX Runtime's optimizer would change a value, fail, or give up an integer kernel."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from jgraph import ops
 from jgraph.backends.onnxruntime.kernels import CODE_TYPES, FUSING, NARROW_WEIGHT_TYPES
@@ -26,12 +26,13 @@ class Copy(ops.Identity):
         return "Sum"
 
 
-def guarded_inputs(graph: Graph, plan: Mapping[str, Fusion]) -> set[tuple[str, str]]:
+def guarded_inputs(graph: Graph, fusions: Mapping[str, Fusion], weight_only: Collection[str]) -> set[tuple[str, str]]:
     """The tensors that a node must read through a `Copy`, each after that node's name."""
     guarded: set[tuple[str, str]] = set()
     for node in graph.nodes:
-        if node.name in plan:
-            guarded.update((reader.name, node.output) for reader in _unfusing_readers(graph, node, plan[node.name]))
+        if node.name in fusions or node.name in weight_only:
+            if node.name in weight_only or fusions[node.name].output is None:
+                guarded.update((reader.name, node.output) for reader in _unfusing_readers(graph, node))
         elif isinstance(node.op, ops.Quantize) and _is_misread(graph, node):
             guarded.add((node.name, node.inputs[0]))
         elif _is_fused_wrongly(graph, node):
@@ -97,10 +98,8 @@ def _is_quantized(graph: Graph, node: Node) -> bool:
     return quantizer(graph, node.output, FUSING) is not None
 
 
-def _unfusing_readers(graph: Graph, node: Node, fusion: Fusion) -> Iterator[Node]:
+def _unfusing_readers(graph: Graph, node: Node) -> Iterator[Node]:
     """A kernel that gives floats is lost if a Quantize follows, or if an Add turns its MatMul into a Gemm."""
-    if fusion.output is not None:
-        return
     # More axes become a Gemm only if their sizes are fixed. Where all seem to vary, nothing is known of them.
     varying = graph.descriptors[node.output].dynamic
     becomes_gemm = isinstance(node.op, ops.MatMul) and (len(varying) == 2 or not any(varying) or all(varying))

@@ -7,6 +7,8 @@ it came, and integer mode follows what the optimizer makes of it.
 from jgraph.ir import Graph
 
 FORM_KEY = "jgraph.spelling"
+# Present if the file's MatMulNBits nodes round their inputs to int8.
+ROUNDS_INPUTS_KEY = "jgraph.rounds_inputs"
 
 # Float ops between QuantizeLinear and DequantizeLinear, which the optimizer fuses and rewrites.
 QDQ = "qdq"

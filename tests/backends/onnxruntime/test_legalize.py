@@ -39,12 +39,6 @@ def lookup(b, **weights):
     return b.add(ops.Gather(), b.weight(100, 32, **weights), b.given(TOKENS))
 
 
-def tied(b):
-    table = b.weight(100, 32)
-    rows = b.add(ops.Gather(), table, b.given(TOKENS))
-    return b.add(ops.MatMul(), rows, b.add(ops.Transpose((1, 0)), table))
-
-
 def shared(b):
     weight = b.weight(64, 32, axis=1)
     return b.add(ops.Mul(), *(b.add(ops.MatMul(), x, weight) for x in (b.pair(b.x(5, 64)), b.x(5, 64))))
@@ -92,8 +86,15 @@ CASES = {
     "w8": (matmul, "MatMul -DequantizeLinear"),
     "w8 per tensor": (lambda b: biased(b, matmul(b, axis=None)), "Gemm -DequantizeLinear"),
     "w8 Conv": (lambda b: b.add(ops.Conv(), b.x(1, 8, 5, 5), b.weight(8, 8, 3, 3)), "Conv -DequantizeLinear"),
-    "w4 blocks": (lambda b: matmul(b, axis=0, dtype="int4", block_size=32), "MatMul -DequantizeLinear"),
-    "w4 ragged": (lambda b: matmul(b, rows=70, axis=0, dtype="uint4", block_size=32, zero_point=7), "MatMul"),
+    "w4 Conv": (
+        lambda b: b.add(
+            ops.Conv(), b.x(1, 40, 5, 5), b.weight(8, 40, 3, 3, axis=1, dtype="uint4", block_size=16, zero_point=5)
+        ),
+        "Conv -DequantizeLinear",
+    ),
+    "w8 with zero points": (lambda b: matmul(b, dtype="uint8", zero_point=100), "MatMul -DequantizeLinear"),
+    "w4 blocks": (lambda b: matmul(b, axis=0, dtype="int4", block_size=32), "MatMulNBits"),
+    "w4 ragged": (lambda b: matmul(b, rows=70, axis=0, dtype="uint4", block_size=32, zero_point=7), "MatMulNBits"),
     "w4 blocks of 512": (lambda b: matmul(b, rows=2048, axis=0, dtype="int4", block_size=512), "MatMul"),
     "w8a16": (lambda b: matmul(b, b.pair(b.x(5, 64), 0.001, 0, "int16")), "MatMul"),
     "blocks after codes": (lambda b: matmul(b, b.pair(b.x(5, 64)), axis=0, block_size=32), "MatMul"),
@@ -108,7 +109,6 @@ CASES = {
     "table by column": (lambda b: lookup(b, axis=1), "DequantizeLinear"),
     "table with one scale": (lambda b: lookup(b, axis=None), "DequantizeLinear"),
     "table in blocks": (lambda b: lookup(b, axis=1, dtype="uint4", block_size=16, zero_point=3), "DequantizeLinear"),
-    "tied table": (tied, "MatMul"),
     "fp8 Relu": (lambda b: fp8(b, b.add(ops.Relu(), b.x(5, 8))), "Relu"),
     "fp8 Clip": (lambda b: fp8(b, b.add(ops.Clip(0.0, 1.0), b.x(5, 8))), "Clip"),
     "fp8 pooled Relu": (lambda b: fp8(b, b.add(ops.MaxPool((2,)), b.add(ops.Relu(), b.x(2, 5, 8)))), "Relu"),
@@ -144,14 +144,16 @@ def test_the_runtime_computes_what_the_graph_says_and_loading_gives_it_back(name
     assert sqnr(expected, run_ort(model, feed, optimize=False)) > 110
     left = ort_op_types(model)
     assert all((op.lstrip("-") in left) != op.startswith("-") for op in CASES[name][1].split()), left
-    assert "MatMulNBits" not in left
+    assert ("MatMulNBits" in left) == ("MatMulNBits" in CASES[name][1])
+    assert {entry.domain for entry in model.opset_import} <= {"", "com.microsoft"} and not model.functions
 
     loaded = from_model(model)
     assert sqnr(expected, meaning(loaded, feed)) > 110
-    assert loaded.weights.keys() >= graph.weights.keys()
-    for layer, weight in graph.weights.items():
-        np.testing.assert_array_equal(loaded.weights[layer].dequantize(), weight.dequantize())
-        assert loaded.weights[layer].codes.dtype == weight.codes.dtype or name in ("dynamic Conv", "int8 with fan-out")
+    assert loaded.quantized_weights.keys() >= graph.quantized_weights.keys()
+    for layer, weight in graph.quantized_weights.items():
+        np.testing.assert_array_equal(loaded.quantized_weights[layer].dequantize(), weight.dequantize())
+        made_unsigned = name in ("dynamic Conv", "int8 with fan-out", "w4 blocks")
+        assert loaded.quantized_weights[layer].codes.dtype == weight.codes.dtype or made_unsigned
     assert ort_op_types(loaded).keys() >= left.keys() - {"Sum"}
 
 
@@ -166,7 +168,7 @@ def test_integer_mode_equals_the_export(name):
     np.testing.assert_array_equal(backends.compile(graph, integer=True)(feed), run_ort(graph, feed), strict=True)
 
 
-@pytest.mark.parametrize("name", ["w8", "w8 per tensor", "w8 Conv", "w4 ragged"])
+@pytest.mark.parametrize("name", ["w8", "w8 per tensor", "w8 Conv", "w4 blocks of 512", "w4 Conv"])
 def test_the_folded_dequantize_means_the_same_to_onnx_itself(name):
     graph, feed = build(name)
     assert not backends.has_integer_kernels(graph)
@@ -182,7 +184,7 @@ def test_a_table_is_gathered_before_it_is_dequantized():
 @pytest.mark.parametrize("name", ["int4 Conv", "w4 blocks", "table in blocks"])
 def test_four_bit_weights_stay_packed(name):
     graph = build(name)[0]
-    (weight,) = graph.weights.values()
+    (weight,) = graph.quantized_weights.values()
     assert max(len(tensor.raw_data) for tensor in to_model(graph).graph.initializer) == weight.codes.size // 2
 
 

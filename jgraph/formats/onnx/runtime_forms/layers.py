@@ -1,25 +1,21 @@
-"""Brings the spellings of `writing`, and other tools' dynamic layers, back to codes -> Dequantize -> op."""
+"""Brings dynamic layers and table look-ups back to codes -> Dequantize -> op."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from jgraph import ops
-from jgraph.formats.onnx.provenance import FORM_KEY, OPERATORS, QDQ
-from jgraph.formats.onnx.runtime_forms.folded import DOMAIN
+from jgraph.formats.onnx.provenance import FORM_KEY, OPERATORS, QDQ, ROUNDS_INPUTS_KEY, foreign_form
+from jgraph.formats.onnx.runtime_forms.weights import PRODUCER
 from jgraph.ir import Graph, GraphBuilder, Node
 from jgraph.ops.quantization import Affine
+from jgraph.passes.nested import all_graphs, map_graphs
 from jgraph.passes.rewrite import Rule, rewrite
 
-_PRODUCER = "jgraph"
-_WIDER = {
-    TensorProto.INT2: TensorProto.INT8,
-    TensorProto.INT4: TensorProto.INT8,
-    TensorProto.UINT2: TensorProto.UINT8,
-    TensorProto.UINT4: TensorProto.UINT8,
-}
+# The `accuracy_level` at which MatMulNBits rounds its input.
+_INT8_ACCURACY_LEVEL = 4
 _OPERATOR_PREFIXES = (
     "QLinear",
     "QGemm",
@@ -31,43 +27,49 @@ _OPERATOR_PREFIXES = (
 )
 
 
-def plain_nodes(model: ModelProto) -> Sequence[NodeProto]:
-    """A model's nodes. In jgraph's own files, weights get back their standard DequantizeLinear and their 4 bits."""
-    if model.producer_name != _PRODUCER:
-        return model.graph.node
-    wider = {tensor.name: _WIDER.get(tensor.data_type) for tensor in model.graph.initializer}
-    narrow = {
-        node.output[0]: node.input[0]
-        for node in model.graph.node
-        if node.op_type == "Cast" and [attribute.i for attribute in node.attribute] == [wider.get(node.input[0])]
-        if node.name.startswith(f"{node.input[0]}/")
-    }
-
-    def plain(node: NodeProto) -> NodeProto:
-        folded = (node.domain, node.op_type) == (DOMAIN, "DequantizeLinear")
-        if not folded and narrow.keys().isdisjoint(node.input):
-            return node
-        copy = NodeProto()
-        copy.CopyFrom(node)
-        copy.domain = ""
-        copy.input[:] = [narrow.get(name, name) for name in node.input]
-        return copy
-
-    return [plain(node) for node in model.graph.node]
-
-
 def from_runtime(graph: Graph, model: ModelProto) -> Graph:
-    """The graph that was read from a model, with its quantized layers in jgraph's form and their spelling noted."""
-    kinds = {type(node.op) for node in graph.nodes}
+    """The graph that was read from a model, with its layers in jgraph's form and another tool's form noted."""
+    kinds = {type(node.op) for part in all_graphs(graph) for node in part.nodes}
     if not any(issubclass(kind, Affine | ops.DynamicQuantize) for kind in kinds):
         return graph
     rules: list[Rule] = [_scaled_sums] if kinds & {ops.ConvInteger, ops.MatMulInteger} else []
-    if model.producer_name != _PRODUCER:
-        fused = any(node.op_type.startswith(_OPERATOR_PREFIXES) for node in model.graph.node)
-        graph = replace(graph, metadata={**graph.metadata, FORM_KEY: OPERATORS if fused else QDQ})
-    elif ops.Gather in kinds and graph.metadata.get(FORM_KEY) != QDQ:
-        rules.append(_gathered_codes)
-    return rewrite(graph, *rules) if rules else graph
+    if model.producer_name != PRODUCER:
+        graph = replace(graph, metadata={**graph.metadata, **_provenance(model)})
+    elif foreign_form(graph) != QDQ:
+        if ops.Gather in kinds:
+            rules.append(_gathered_codes)
+        if kinds >= {ops.Gemm, ops.Transpose}:
+            rules.append(_transposing_gemm)
+    return map_graphs(graph, lambda part: rewrite(part, *rules)) if rules else graph
+
+
+def _provenance(model: ModelProto) -> dict[str, str]:
+    """The metadata that says how another tool wrote its layers."""
+    nodes = list(all_nodes(model.graph))
+    notes = {FORM_KEY: OPERATORS if any(node.op_type.startswith(_OPERATOR_PREFIXES) for node in nodes) else QDQ}
+    levels = (each.i for node in nodes for each in node.attribute if each.name == "accuracy_level")
+    if _INT8_ACCURACY_LEVEL in levels:
+        notes[ROUNDS_INPUTS_KEY] = "int8"
+    return notes
+
+
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    """The nodes of a graph and of the subgraphs within it."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g)
+
+
+def _transposing_gemm(builder: GraphBuilder, node: Node) -> Node | None:
+    """A Gemm transposes its weight itself."""
+    transpose = _source(builder, node.input(1), ops.Transpose)
+    if node.op != ops.Gemm() or transpose is None or transpose.op != ops.Transpose((1, 0)):
+        return None
+    if _source(builder, transpose.inputs[0], ops.Dequantize) is None:
+        return None
+    inputs = (node.inputs[0], transpose.inputs[0], *node.inputs[2:])
+    return builder.append(replace(node, op=ops.Gemm(transB=True), inputs=inputs))
 
 
 def _source(builder: GraphBuilder, tensor: str, *kinds: type) -> Node | None:

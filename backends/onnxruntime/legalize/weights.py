@@ -1,0 +1,175 @@
+"""The forms of stored weights. All are made of standard ops on constants, which the runtime folds as it loads."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jgraph import ops
+from jgraph.backends.onnxruntime.kernels import NARROW_WEIGHT_TYPES
+from jgraph.backends.onnxruntime.legalize.guards import Copy
+from jgraph.backends.onnxruntime.legalize.layers import transposed_dequantize
+from jgraph.formats.packing import pack
+from jgraph.ir import Graph, GraphBuilder, Node, Op
+from jgraph.ir.graph import stored_bits
+from jgraph.ir.range_rules import Measured
+from jgraph.numerics.arrays import Array, along
+from jgraph.passes.draft import Draft
+
+
+def widened(builder: GraphBuilder, codes: str) -> str:
+    """Codes in the 8 bits that the integer kernels take. The file still holds them packed."""
+    dtype = builder.descriptors[codes].dtype.name
+    if dtype not in NARROW_WEIGHT_TYPES:
+        return codes
+    wide = "uint8" if dtype.startswith("u") else "int8"
+    return builder.add(ops.Cast(wide), codes, name=builder.fresh(f"{codes}/{wide}"))
+
+
+def add_folded(builder: GraphBuilder, weight: Node, name: str, output: str) -> Node:
+    """Adds a weight's Dequantize as Cast, Sub and Mul.
+
+    The runtime never folds DequantizeLinear. It dequantizes the weight on every run, or fuses it into MatMulNBits.
+    """
+    op = weight.op
+    assert isinstance(op, ops.Dequantize)
+    codes, scale, zero_point = weight.inputs
+    shape = builder.descriptors[codes].shape
+    axis = op.axis % len(shape)
+
+    def spread(parameter: str, as_float: bool) -> str:
+        value = builder.constants[parameter]
+        if value.size > 1 and not op.block_size:
+            # Axes in front broadcast by themselves.
+            shaped = along(value, 0, len(shape) - axis)
+            parameter = builder.constant(shaped, builder.step(parameter, "spread"))
+        if as_float:
+            parameter = builder.add_step(name, ops.Cast("float32"), parameter)
+        if value.size > 1 and op.block_size:
+            blocks = f"blocks/{shape[axis]}/{op.block_size}"
+            if blocks not in builder.constants:
+                builder.constant(np.arange(shape[axis], dtype=np.int32) // op.block_size, blocks)
+            parameter = builder.add_step(name, ops.Gather(axis), parameter, blocks)
+        return parameter
+
+    steps = builder.add_step(name, ops.Cast("float32"), codes)
+    if builder.constants[zero_point].astype(np.float32).any():
+        steps = builder.add_step(name, ops.Sub(), steps, spread(zero_point, as_float=True))
+    return builder.append(Node(name, ops.Mul(), (steps, spread(scale, as_float=False)), (output,)))
+
+
+def add_fusable_product(builder: GraphBuilder, node: Node, weight: Node) -> Node:
+    """Adds a layer whose codes, scales and zero points each pass through a Transpose, which may change nothing.
+
+    MatMulNBits replaces only a Gemm that does not transpose its weight itself. And in a subgraph the optimizer fails on
+    constants from outside, whereas a folded Transpose leaves a local one.
+    """
+    assert isinstance(weight.op, ops.Dequantize)
+    flips = node.op == ops.Gemm(transB=True)
+
+    def transposed(name: str) -> str:
+        axes = tuple(range(builder.descriptors[name].ndim))
+        return builder.add_step(name, ops.Transpose(axes[::-1] if flips else axes), name)
+
+    op = transposed_dequantize(weight.op) if flips else weight.op
+    matrix = builder.add_step(node.name, op, *map(transposed, weight.inputs))
+    inputs = (node.inputs[0], matrix, *node.inputs[2:])
+    return builder.append(replace(node, op=ops.Gemm() if flips else node.op, inputs=inputs))
+
+
+def add_lookup(builder: GraphBuilder, node: Node, table: Node) -> Node | None:
+    """Adds a Gather of codes, so that only the rows of a table that are looked up get dequantized."""
+    assert isinstance(table.op, ops.Dequantize) and isinstance(node.op, ops.Gather)
+    codes, scale, zero_point = (builder.constants[name] for name in table.inputs)
+    axis, block_size = table.op.axis % codes.ndim, table.op.block_size
+    if codes.ndim != 2 or node.op.axis % 2 or "int" not in codes.dtype.name or (block_size and axis == 0):
+        return None
+
+    def rows(name: str, role: str) -> str:
+        return builder.add(node.op, widened(builder, name), node.inputs[1], name=builder.step(node.name, role))
+
+    if scale.size == 1 or (axis == 1 and not block_size):
+        parameters = [table.inputs[1], widened(builder, table.inputs[2])]
+    elif block_size:
+        parameters = [rows(table.inputs[1], "scale"), rows(table.inputs[2], "zero_point")]
+    else:
+        # A row is one block.
+        block_size = codes.shape[1]
+        columns = (builder.constant(x[:, None], builder.step(table.name, "column")) for x in (scale, zero_point))
+        parameters = list(map(rows, columns, ("scale", "zero_point")))
+    gathered = builder.add(
+        node.op,
+        widened(builder, table.inputs[0]),
+        node.inputs[1],
+        name=node.name,
+        output=builder.step(node.name, "result"),
+    )
+    op = ops.Dequantize(builder.descriptors[gathered].ndim - 1, block_size)
+    values = builder.add_step(node.name, op, gathered, *parameters, output=node.output if scale.size == 1 else None)
+    if scale.size > 1:
+        # No integer kernel may take these for an activation, which has one scale.
+        builder.add_step(node.name, Copy(), values, output=node.output)
+    return builder.producer(node.output)
+
+
+@dataclass(frozen=True)
+class MatMulNBits(Op):
+    """The runtime's product with packed weights, which by default computes in float."""
+
+    K: int
+    N: int
+    bits: int
+    block_size: int
+    onnx_name = "com.microsoft.MatMulNBits"
+    ranges = Measured()
+
+    def __call__(
+        self, x: Array, codes: Array, scale: Array, zero_point: Array, order: None = None, bias: Array = None
+    ) -> Array:
+        def unpacked(data: Array) -> Array:
+            fields = data[..., None] >> np.arange(0, 8, self.bits, dtype=np.uint8)
+            return (fields & (2**self.bits - 1)).reshape(*data.shape[:-1], -1).astype(np.float32)
+
+        steps = unpacked(codes) - unpacked(zero_point)[:, : scale.shape[1], None]
+        y = x @ (steps * scale[..., None]).reshape(self.N, -1)[:, : self.K].T
+        return y if bias is None else y + bias
+
+
+def add_exact_product(builder: GraphBuilder, node: Node, weight: Node) -> Node:
+    """Adds a MatMulNBits that does not round its input, for a layer whose weight has blocks that the kernel takes."""
+    assert isinstance(weight.op, ops.Dequantize)
+    by_output = [builder.constants[name] for name in weight.inputs]
+    if node.op != ops.Gemm(transB=True):
+        by_output = [value.T for value in by_output]
+    codes, scale, zero_point = by_output
+    bits, size = stored_bits(codes.dtype), weight.op.block_size
+    shift = 0 if codes.dtype.name.startswith("u") else 2 ** (bits - 1)
+
+    def packed(value: np.ndarray, multiple: int) -> np.ndarray:
+        rows = np.pad(value.astype(np.int16) + shift, [(0, 0), (0, -value.shape[1] % multiple)])
+        return pack(rows.astype(f"uint{bits}")).reshape(len(value), -1)
+
+    op = MatMulNBits(K=codes.shape[1], N=len(codes), bits=bits, block_size=size)
+    blocks = packed(codes, size).reshape(*scale.shape, -1)
+    operands = (node.inputs[0], blocks, scale, packed(zero_point, 8 // bits), None, node.input(2))
+    return builder.add_node(op, *operands, name=node.name, outputs=node.outputs)
+
+
+def share_transposed(graph: Graph) -> Graph:
+    """The graph with a Transpose for each constant that is another one's transposed view, so that it is stored once."""
+
+    def place(value: np.ndarray) -> tuple[object, ...]:
+        return value.__array_interface__["data"][0], value.dtype, value.shape, value.strides
+
+    draft = Draft.of(graph)
+    seen: dict[tuple[object, ...], str] = {}
+    for name, value in graph.constants.items():
+        if value.ndim == 2 and min(value.shape) > 1:
+            if source := seen.get(place(value.T)):
+                del draft.constants[name]
+                draft.write(name, ops.Transpose((1, 0)), source)
+            else:
+                seen[place(value)] = name
+    if not draft.nodes:
+        return graph
+    draft.nodes.extend(graph.nodes)
+    return draft.build(graph.outputs)
