@@ -56,6 +56,22 @@ class Rescaling:
 
 
 @dataclass(frozen=True)
+class LayerFactors:
+    """The powers of `FACTOR_STEP` that equalization divided a layer's input and output channels by; () for none.
+
+    Attributes:
+        input_axis: The axis of the weight's input channels.
+        output_axis: The axis of its output channels.
+    """
+
+    layer: str
+    input_axis: int
+    output_axis: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class OutputRecord:
     """How near one output is to the float model's.
 
@@ -157,6 +173,7 @@ class Report(Tabular):
         rescaled: The tensors that equalization replaced.
         check: Each output's figures and verdict. None if nothing was measured, as without data.
         repairs: What the repairs changed and cost. None if there were none.
+        equalized: How equalization scaled each layer's weight.
     """
 
     recipe: str
@@ -169,6 +186,7 @@ class Report(Tabular):
     rescaled: tuple[Rescaling, ...] = ()
     check: Check | None = None
     repairs: Repairs | None = None
+    equalized: tuple[LayerFactors, ...] = ()
 
     @property
     def under_floor(self) -> tuple[OutputRecord, ...]:
@@ -221,7 +239,7 @@ class Report(Tabular):
         if check:
             check = Check(**check | {"outputs": tuple(OutputRecord(**output) for output in check["outputs"])})
         if repairs:
-            repairs = Repairs(**repairs | {key: tuple(repairs[key]) for key in ("activations", "weights")})
+            repairs = Repairs(**_with_tuples(repairs))
         return cls(
             stored["recipe"],
             stored["target"],
@@ -230,7 +248,13 @@ class Report(Tabular):
             stored["sqnr"],
             tuple(stored["steps"]),
             tuple(stored["warnings"]),
-            tuple(Rescaling(**item | {"powers": tuple(item["powers"])}) for item in stored.get("rescaled", ())),
+            tuple(Rescaling(**_with_tuples(item)) for item in stored.get("rescaled", ())),
             check,
             repairs,
+            tuple(LayerFactors(**_with_tuples(item)) for item in stored.get("equalized", ())),
         )
+
+
+def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
+    """A record from JSON, which has lists where the record had tuples."""
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
