@@ -7,16 +7,16 @@ import pytest
 import jgraph as jg
 
 NAMES = """
-    Descriptor Error Format Graph GraphBuilder Op Ranges Recipe Rule Stream SubStream
+    AccuracyWarning Descriptor Error Format Graph GraphBuilder Op Ranges Recipe Rule Stream SubStream
     calibrate check_export compare compile evaluate finetune load quantize save sensitivity static_ranges
-    to_nnx trace tune with_weights
-    data display layers numerics ops zoo
+    cut join to_nnx trace trainable tune with_weights
+    data display layers numerics ops targets zoo
 """
 MODULES = {
-    "data": "Batch Batches ImageFolder Preprocessing batches",
+    "data": "Batch Batches Data ImageFolder Labels Preprocessing Text batches",
     "display": "plot_channels plot_error plot_histogram plot_sensitivity plot_tradeoff "
     "save_diagram save_html to_dot to_svg",
-    "numerics": "Format Quantization dequantize fake_quant min_max quantize scale_and_zero_point",
+    "numerics": "Format Quantization dequantize fake_quant fit_parameters min_max quantize round_scale scale_and_zero_point",
 }
 PARAMETERS = {
     "load": "path shapes outputs",

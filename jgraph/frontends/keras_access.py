@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jgraph.errors import GraphError
-from jgraph.ir import GraphBuilder
+from jgraph.ir.names import Names
 
 
 def is_keras(value: Any) -> bool:
@@ -19,7 +19,7 @@ def keras_variables(model: Any) -> dict[str, Any]:
         raise GraphError(f"Keras runs on {backend}. Set KERAS_BACKEND=jax before you import it.")
     if not model.built:
         raise GraphError(f"the Keras model {model.name!r} has no weights yet. Call it once, or build it.")
-    names = GraphBuilder()  # Keras does not keep paths distinct.
+    names = Names()  # Keras does not keep paths distinct.
     return {names.fresh(variable.path.removeprefix(f"{model.name}/")): variable for variable in model.weights}
 
 

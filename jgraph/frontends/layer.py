@@ -50,7 +50,7 @@ class Layer(ABC):
 
 
 @dataclass
-class Draft:
+class Unfinished:
     """The unfinished graph that a stream and its substreams share.
 
     Attributes:
@@ -68,7 +68,7 @@ class Draft:
 class Site:
     """The place where one layer joins a stream."""
 
-    def __init__(self, draft: Draft, name: str, tail: str | None, layout: Layout) -> None:
+    def __init__(self, draft: Unfinished, name: str, tail: str | None, layout: Layout) -> None:
         self.draft, self.builder, self.name, self.layout = draft, draft.builder, name, layout
         self.read: list[str] = []
         self._tail = tail
@@ -149,16 +149,16 @@ class Site:
 
     def step(self, op: Op, *inputs: Operand, main: bool = False) -> str:
         """Adds a node inside the layer. The `main` one takes the layer's name, which is otherwise the last node's."""
-        output = self.builder.fresh(f"{self.name}/{op.name.lower()}")
-        self._name_is_free &= not main
+        output = self.builder.step(self.name, op.name)
+        if main:
+            self._name_is_free = False
         return self.builder.add(op, *inputs, name=self.name if main else output, output=output)
 
     def finish(self, op: Op, *inputs: Operand) -> tuple[str, ...]:
         """Adds the node that writes the layer's outputs."""
         if self._name_is_free:
             return self.builder.add_node(op, *inputs, name=self.name).outputs
-        name = self.builder.fresh(f"{self.name}/{op.name.lower()}")
-        return (self.builder.add(op, *inputs, name=name, output=self.name),)
+        return (self.builder.add_step(self.name, op, *inputs, output=self.name),)
 
 
 @dataclass(eq=False)

@@ -3,18 +3,6 @@
 import sys
 from typing import Any
 
-from jgraph.errors import UnsupportedError
-from jgraph.ir import Graph
-
-
-def to_nnx(graph: Graph, *, integer: bool = False) -> Any:
-    """A float or quantized graph as an NNX module for a larger Flax program. `integer` is as for `compile`."""
-    try:
-        from jgraph.frontends.nnx_module import GraphModule
-    except ImportError as error:
-        raise UnsupportedError(f"flax.nnx does not import with this version of JAX: {error}") from error
-    return GraphModule(graph, integer)
-
 
 def is_nnx(value: Any, *classes: str) -> bool:
     """Whether a value is an instance of one of NNX's classes. Nothing can be before NNX is imported."""
@@ -22,4 +10,5 @@ def is_nnx(value: Any, *classes: str) -> bool:
 
 
 def nnx() -> Any:
+    """The module `flax.nnx`, or None if nobody has imported it."""
     return sys.modules.get("flax.nnx")

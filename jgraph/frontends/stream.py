@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from jgraph.errors import Error, GraphError, ShapeError
-from jgraph.frontends.layer import Apply, Draft, Input, Layer, Site, parse_layout
+from jgraph.frontends.layer import Apply, Input, Layer, Site, Unfinished, parse_layout
 from jgraph.frontends.naming import rename
 from jgraph.frontends.stream_weights import StreamWeights
 from jgraph.ir import Descriptor, Graph, GraphBuilder, Op
@@ -14,17 +14,21 @@ from jgraph.ir.evaluator import MISFITS
 class Stream:
     """A chain of layers. `<<` appends one to it, and `build` gives the graph.
 
-    >>> from jgraph.layers import Conv, Relu
-    >>> stream = Stream((None, 8, 8, 1)) << Conv(4, 3) << Relu()
-    >>> print(stream.descriptor)
-    float32[batch,8,8,4]
-
     Args:
         shape: That of a float32 input "x", with None for a size that may vary. Leave it out to begin with an `Input`.
         layout: "channels_last" (or "NHWC"), or "channels_first" (or "NCHW").
         weights: Arrays by "layer/role", or in nested dicts. Every weight must be there, unless `seed` is given too.
         seed: Initialises the weights that are not given.
         name: The graph's name.
+
+    Raises:
+        jg.Error: A layer does not fit the tensor before it. The stream then stays as it was.
+
+    Example:
+        >>> import jgraph as jg
+        >>> stream = jg.Stream((None, 8, 8, 1)) << jg.layers.Conv(4, 3) << jg.layers.Relu()
+        >>> print(stream.descriptor)
+        float32[batch,8,8,4]
     """
 
     def __init__(
@@ -36,7 +40,7 @@ class Stream:
         seed: int | None = None,
         name: str = "graph",
     ) -> None:
-        self.draft = Draft(GraphBuilder(name), StreamWeights(weights, seed))
+        self.draft = Unfinished(GraphBuilder(name), StreamWeights(weights, seed))
         self.layout = parse_layout(layout)
         self._tails: tuple[str, ...] = ()
         if shape is not None:
@@ -142,7 +146,18 @@ class Stream:
 
 
 class SubStream(Stream):
-    """A branch of a stream. It starts from the stream's last tensor and layout, and adds to the same graph."""
+    """A branch of a stream. It starts from the stream's last tensor and layout, and adds to the same graph.
+
+    Args:
+        stream: Where it branches off.
+
+    Example:
+        >>> import jgraph as jg
+        >>> stream = jg.Stream((None, 4))
+        >>> branch = jg.SubStream(stream) << jg.layers.Dense(4, name="fc")
+        >>> [node.name for node in (stream << jg.layers.Add(branch, name="sum")).build().nodes]
+        ['fc', 'sum']
+    """
 
     def __init__(self, stream: Stream) -> None:
         if not isinstance(stream, Stream):

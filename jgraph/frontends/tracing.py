@@ -14,8 +14,10 @@ from flax import linen
 from jgraph import ops
 from jgraph.errors import Error, GraphError
 from jgraph.frontends.advice import INFERENCE_ADVICE, LINEN_STATE_ADVICE, NNX_STATE_ADVICE
+from jgraph.frontends.embedding import example_sizes
 from jgraph.frontends.examples import Axes, Examples, Shapes, tree_name
 from jgraph.frontends.jaxpr.emitter import Emitter, Value, declared
+from jgraph.frontends.jaxpr.quantizers import with_codes
 from jgraph.frontends.jaxpr.special import without_cancellation
 from jgraph.frontends.jaxpr.translator import Translator
 from jgraph.frontends.models import Model
@@ -23,9 +25,11 @@ from jgraph.frontends.naming import leaves_with_path
 from jgraph.frontends.nnx_access import is_nnx
 from jgraph.frontends.structure import structure_metadata
 from jgraph.frontends.traced_names import name_nodes
-from jgraph.frontends.weights import unused_metadata
+from jgraph.frontends.weight_sources import sources_metadata
+from jgraph.frontends.weights import weight_metadata
 from jgraph.ir import Graph
 from jgraph.passes.recover import recover_layers
+from jgraph.targets import target_name, with_target
 
 # What Flax raises when a model in training mode has no random key, or may not change its state.
 TRAINING_ERRORS = (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError, flax.errors.TraceContextError)
@@ -115,7 +119,8 @@ def _trace(model: Model, examples: Examples, axes: Axes) -> Trace:
     weights = [_spec(array.shape, array.dtype) for array in model.weights.values()]
     inputs = [_spec(shapes.inputs[name], array.dtype) for name, array in examples.arrays.items()]
     try:
-        jaxpr, (outputs, changed) = jax.make_jaxpr(call, return_shape=True)(weights, inputs)
+        with example_sizes({symbol: source[0] for symbol, source in shapes.sources.items()}):
+            jaxpr, (outputs, changed) = jax.make_jaxpr(call, return_shape=True)(weights, inputs)
     except Error:
         raise
     except TRAINING_ERRORS as error:
@@ -173,9 +178,13 @@ def _to_graph(model: Model, examples: Examples, axes: Axes) -> Graph:
             tensor = e.builder.add(ops.Identity(), tensor)
         ends[tensor] = name
     graph = without_cancellation(e, recover_layers(e.builder.build(list(ends)), e.weights))
-    graph = name_nodes(graph, e.scopes, e.weights, ends)
-    metadata = unused_metadata(model.weights.keys() - graph.constants.keys())
-    return replace(graph, metadata=metadata | structure_metadata(traced.outputs, outputs))
+    graph = with_codes(e, name_nodes(e, graph, ends))
+    known = model.weights.keys() | {value.name for value in made.values()}
+    metadata = weight_metadata(model.weights.keys() - graph.constants.keys() - e.baked, e.baked & known)
+    metadata |= sources_metadata(graph, known & graph.constants.keys())
+    graph = replace(graph, metadata=metadata | structure_metadata(traced.outputs, outputs))
+    planned = [target_name(inner) for inner in e.inlined if inner.report]
+    return with_target(graph, planned[0]) if planned else graph
 
 
 def _input(e: Emitter, name: str, shape: tuple[Any, ...], dtype: Any) -> Value:

@@ -1,7 +1,7 @@
 """A traced model's weights, by their paths."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from jgraph.ir import Graph
 
 # The weights that a traced model has but its outputs do not need, such as those of an auxiliary head.
 UNUSED_KEY = "jgraph.unused_weights"
+# The weights that a model quantizes itself, which a graph holds only as codes and scales.
+BAKED_KEY = "jgraph.baked_weights"
 # Linen's collections are left out of names, so that `variables` and `variables["params"]` give the same ones.
 COLLECTIONS = ("params", "batch_stats")
 
@@ -54,8 +56,9 @@ def with_leaves(tree: Any, weights: Mapping[str, Any]) -> Any:
     )
 
 
-def unused_metadata(names: Iterable[str]) -> dict[str, str]:
-    return {UNUSED_KEY: json.dumps(names)} if (names := sorted(names)) else {}
+def weight_metadata(unused: Collection[str], baked: Collection[str]) -> dict[str, str]:
+    """The record of a model's weights that its graph does not hold as they are."""
+    return {key: json.dumps(sorted(names)) for key, names in ((UNUSED_KEY, unused), (BAKED_KEY, baked)) if names}
 
 
 def with_weights(graph: Graph, weights: Any) -> Graph:
@@ -87,6 +90,8 @@ def with_weights(graph: Graph, weights: Any) -> Graph:
     given, unused = named_weights(weights), set(json.loads(graph.metadata.get(UNUSED_KEY, "[]")))
     if not given:
         raise GraphError(f"the {type(weights).__name__} holds no arrays to take as weights.")
+    if baked := given.keys() & set(json.loads(graph.metadata.get(BAKED_KEY, "[]"))):
+        raise GraphError(f"the graph holds {min(baked)!r} only in quantized form. Trace the model again.")
     constants = dict(graph.constants)
     for name in (name for name in given if name not in unused):
         if name not in constants:

@@ -1,4 +1,4 @@
-"""Quantization-aware training."""
+"""`finetune`: a ready training loop over `trainable`."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,39 +9,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh
 
-from jgraph import backends
-from jgraph.analysis.evaluation import check_comparable
-from jgraph.data import Batch
-from jgraph.errors import DataError, GraphError, RecipeError
+from jgraph import backends, ops
+from jgraph.analysis.running import check_comparable
+from jgraph.backends.devices import DeviceLike
+from jgraph.data import Batch, Data, Labels
+from jgraph.errors import DataError, RecipeError
 from jgraph.ir import Graph
-from jgraph.ir.report import Report
 from jgraph.numerics.arrays import Array, is_float
 from jgraph.progress import track
 from jgraph.quantization.calibration.samples import Samples
 from jgraph.training.augmentation import Augmenter
-from jgraph.training.model import Trainable, Values
+from jgraph.training.model import Params, Trainable, trainable
 
-# Adam's peak step for each kind of value, in the units of `Trainable`, times the root of the number of steps. That is
-# how far noise alone moves a value, and a code that it moves by half a step flips for nothing.
-RATES = {"codes": 0.2, "scales": 3e-3, "biases": 0.15}
+# Adam's peak step times the root of the number of steps, which is how far noise alone moves a parameter. Weights and
+# biases count in rounding steps: a weight that noise moves by half a step changes its code for nothing.
+WEIGHT_RATE = 0.2
+FLOAT_RATE = 0.15
+SCALE_RATE = 3e-3
 SHUFFLED_BATCHES = 32
 CHECKS = 10
 
 
 def finetune(
     graph: Graph,
-    data: Any,
+    data: Data,
     *,
     reference: Graph | None = None,
     loss: Callable[[Any, Any], Array] | None = None,
-    labels: Any = None,
+    labels: Labels | None = None,
     steps: int = 500,
     learning_rate: float = 1.0,
     optimizer: optax.GradientTransformation | None = None,
     seed: int = 0,
-    device: Any = None,
-    mesh: Any = None,
+    device: DeviceLike = None,
+    mesh: Mesh | None = None,
 ) -> Graph:
     """Trains a quantized graph's weights, biases and scales, and returns it as it did best on held-out samples.
 
@@ -51,82 +54,100 @@ def finetune(
         reference: The float graph, whose outputs are the targets.
         loss: `loss(outputs, targets)`, a JAX function that gives one number. The targets are the reference's outputs,
             or the labels if there is no reference. By default it is the squared error.
+        labels: The targets for a `loss` without a reference, unless the data has its own.
         steps: How many batches to train on.
         learning_rate: A factor on the default rates, which fall with the root of `steps`.
         optimizer: In place of Adam with a cosine decay. Its updates are multiplied by the default rates.
+        seed: Decides the order of the batches and their augmentation.
+        device: Where to run.
+        mesh: Devices to split each batch across.
+
+    Returns:
+        A quantized graph of the same structure.
+
+    Raises:
+        jg.Error: The graph is not quantized, or there is neither a reference nor a loss.
+
+    Example:
+        >>> import jgraph as jg, numpy as np
+        >>> x = np.random.default_rng(0).normal(size=(64, 8)).astype(np.float32)
+        >>> graph = (jg.Stream((None, 8)) << jg.layers.Dense(4, name="fc")).build()
+        >>> q = jg.quantize(graph, x, jg.Recipe("w8a8-fast", weights="int4"))
+        >>> jg.finetune(q, x, reference=graph, steps=10).report.steps[-1][:20]
+        'Trained for 10 steps'
     """
     if reference is None and loss is None:
         raise RecipeError("finetune needs the float graph as reference=, or a loss= of the outputs and labels.")
-    if not graph.weights:
-        raise GraphError("finetune trains a graph with quantized weights. Call jg.quantize first.")
     if steps < 1:
         raise RecipeError(f"steps must be at least 1, not {steps}.")
+    model = trainable(graph, device=device, mesh=mesh)
     if reference is not None:
         check_comparable(graph, reference)
     samples = Samples.of(reference or graph, data, device, mesh, labels)
     fitted, held_out = samples.split()
+    teacher = reference and backends.compile(reference, outputs=graph.outputs, device=device, mesh=mesh)
     optimizer = optimizer or optax.adam(optax.warmup_cosine_decay_schedule(0.1, 1, steps // 20, steps + 1))
-    trainer = _Trainer(graph, reference, loss or _squared_error, optimizer, learning_rate / steps**0.5, samples)
-    values = best = backends.replicate(trainer.model.start(), device, mesh)
-    state = optimizer.init(values)
-    first = least = trainer.mean_loss(values, held_out or fitted)
+    rates = backends.replicate(optax.tree.scale(learning_rate / steps**0.5, _rates(model)), device, mesh)
+
+    def objective(params: Params, inputs: Any, targets: Any) -> Array:
+        outputs = model.function.run(params, inputs)
+        return jnp.mean((loss or _squared_error)(outputs if len(outputs) > 1 else outputs[graph.outputs[0]], targets))
+
+    def update(params: Params, state: Any, rates: Params, *batch: Any) -> tuple[Params, Any]:
+        gradients = jax.tree.map(jnp.nan_to_num, jax.grad(objective)(params, *batch))
+        updates, state = optimizer.update(gradients, state, params)
+        return optax.apply_updates(params, optax.tree.mul(rates, updates)), state
+
+    def placed(batch: Batch) -> Any:
+        targets = teacher(batch.inputs) if teacher else backends.place(_labels(batch), device, mesh)
+        return backends.place(model.function.pin(batch.inputs), device, mesh), targets
+
+    def mean_loss(params: Params) -> float:
+        checked = held_out or fitted
+        return sum(float(measure(params, *placed(x))) * x.size for x in checked.read("Checking")) / len(checked)
+
+    measure, train = (backends.jit(function, device, mesh=mesh) for function in (objective, update))
+    params = best = model.params
+    state = optimizer.init(params)
+    first = least = mean_loss(params)
     batches = _shuffled(fitted, Augmenter(reference) if reference else None, np.random.default_rng(seed))
     for step, batch in enumerate(track(itertools.islice(batches, steps), "Training", steps), 1):
-        values, state = trainer.step(values, state, batch)
-        if step * CHECKS % steps < CHECKS and (found := trainer.mean_loss(values, held_out or fitted)) < least:
-            best, least = values, found
+        params, state = jax.block_until_ready(train(params, state, rates, *placed(batch)))
+        is_check_due = step * CHECKS // steps > (step - 1) * CHECKS // steps
+        if is_check_due and (found := mean_loss(params)) < least:
+            best, least = params, found
+    trained = model.to_graph(best)
     where = "held-out" if held_out else "the training"
     note = f"Trained for {steps} steps: the loss on {where} samples went from {first:.4g} to {least:.4g}."
-    trained = trainer.model.to_graph(best)
-    return replace(trained, report=graph.report and _updated(graph.report, trained, note))
+    return replace(trained, report=trained.report and replace(trained.report, steps=(*trained.report.steps, note)))
 
 
-class _Trainer:
-    def __init__(
-        self,
-        graph: Graph,
-        reference: Graph | None,
-        loss: Callable[[Any, Any], Array],
-        optimizer: optax.GradientTransformation,
-        learning_rate: float,
-        samples: Samples,
-    ) -> None:
-        self.samples, device, mesh = samples, samples.device, samples.mesh
-        self.model = Trainable(graph, device, mesh)
-        self.teacher = reference and backends.compile(reference, outputs=graph.outputs, device=device, mesh=mesh)
+def _rates(model: Trainable) -> Params:
+    """Each parameter's rate, in proportion to the rounding step nearest to it, so that one rule suits every layer."""
+    graph, parts = model.function.graph, model.function.parts
 
-        def objective(values: Values, params: Any, inputs: Any, targets: Any) -> Array:
-            outputs = self.model.apply(values, params, inputs)
-            return jnp.mean(loss(outputs if len(outputs) > 1 else outputs[graph.outputs[0]], targets))
+    def float_step(name: str) -> Any:
+        array = parts.floats[name]
+        after = graph.sole_consumer(array.layer.output)
+        if array.sum_scales and after and isinstance(after.op, ops.Quantize) and after.inputs[1] in graph.constants:
+            return graph.constants[after.inputs[1]].mean()
+        return np.abs(model.params["floats"][name]).mean() / 16 + 1e-6
 
-        def update(values: Values, state: Any, *batch: Any) -> tuple[Values, Any]:
-            gradients = jax.tree.map(jnp.nan_to_num, jax.grad(objective)(values, *batch))
-            updates, state = optimizer.update(gradients, state, values)
-            scaled = {kind: optax.tree.scale(learning_rate * rate, updates[kind]) for kind, rate in RATES.items()}
-            return optax.apply_updates(values, scaled), state
+    steps = {name: weight.spread(graph.constants[weight.node.inputs[1]]) for name, weight in parts.weights.items()}
+    return {
+        "weights": {name: np.float32(WEIGHT_RATE * step) for name, step in steps.items()},
+        "floats": {name: np.float32(FLOAT_RATE * float_step(name)) for name in parts.floats},
+        "weight_scales": dict.fromkeys(parts.weights, np.float32(SCALE_RATE)),
+        "activation_scales": dict.fromkeys(parts.scales, np.float32(SCALE_RATE)),
+    }
 
-        self._objective, self._update = (backends.jit(function, device, mesh=mesh) for function in (objective, update))
 
-    def step(self, values: Values, state: Any, batch: Batch) -> tuple[Values, Any]:
-        return jax.block_until_ready(self._update(values, state, *self._arguments(batch)))
-
-    def mean_loss(self, values: Values, samples: Samples) -> float:
-        losses = [
-            float(self._objective(values, *self._arguments(batch))) * batch.size for batch in samples.read("Checking")
-        ]
-        return sum(losses) / len(samples)
-
-    def _arguments(self, batch: Batch) -> tuple[Any, Any, Any]:
-        if self.teacher:
-            targets = self.teacher(batch.inputs)
-        elif batch.labels is None:
-            raise DataError("a loss without a reference needs labels.")
-        else:
-            # A short batch was filled up by repeating its samples.
-            rows = np.arange(len(next(iter(batch.inputs.values())))) % batch.size
-            labels = batch.labels[rows] if len(batch.labels) == batch.size else batch.labels
-            targets = backends.place(labels, self.samples.device, self.samples.mesh)
-        return self.model.program.params, self.samples.place(self.model.program, batch), targets
+def _labels(batch: Batch) -> np.ndarray:
+    if batch.labels is None:
+        raise DataError("a loss without a reference needs labels.")
+    # A short batch was filled up by repeating its samples.
+    rows = np.arange(len(next(iter(batch.inputs.values())))) % batch.size
+    return batch.labels[rows] if len(batch.labels) == batch.size else batch.labels
 
 
 def _squared_error(outputs: Any, targets: Any) -> Array:
@@ -143,13 +164,3 @@ def _shuffled(samples: Samples, augment: Augmenter | None, random: np.random.Gen
         index, other = random.integers(len(buffer), size=2)
         batch, buffer[index] = buffer[index], fresh
         yield augment(batch, buffer[other], random) if augment else batch
-
-
-def _updated(report: Report, graph: Graph, note: str) -> Report:
-    """The report with the trained scales, and without the SQNR from before training."""
-    tensors = []
-    for record in report.tensors:
-        codes = graph.descriptors.get(f"{record.name}/codes")
-        growth = codes.quantization.scale.item() / record.scale if codes and codes.quantization else 1
-        tensors.append(replace(record, low=record.low * growth, high=record.high * growth, scale=record.scale * growth))
-    return replace(report, tensors=tuple(tensors), sqnr={}, steps=(*report.steps, note))

@@ -10,7 +10,7 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.frontends.jaxpr.emitter import Emitter, NoOpError, Value
-from jgraph.frontends.jaxpr.sizes import padded
+from jgraph.frontends.jaxpr.sizes import long_axes, padded
 from jgraph.ir import Op
 
 DIRECT: dict[str, Op] = {
@@ -103,10 +103,17 @@ def _nonzero_divisor(e: Emitter, divisor: Value) -> tuple[Value, Value]:
 def select(e: Emitter, which: Value, *cases: Value, **_: Any) -> Value:
     if (number := e.number(which)) is not None:
         return cases[int(number)]
+    if e.is_constant(which) and not long_axes(which.stored) and _reads_only_counters(e, which):
+        return cases[e.bake(which.name).item()]
     result = cases[0]
     for index, case in enumerate(cases[1:], 1):
         result = where(e, which if e.is_boolean(which) else e.apply(ops.Equal(), which, index), case, result)
     return result
+
+
+def _reads_only_counters(e: Emitter, value: Value) -> bool:
+    """Training code chooses by a step counter whether to use its running statistics. For inference that is settled."""
+    return all(e.builder.constants[name].dtype.kind in "iu" for name in e.weights_behind(value.name))
 
 
 def where(e: Emitter, condition: Value, a: Value, b: Value) -> Value:
@@ -205,13 +212,15 @@ def cumulative_sum(e: Emitter, x: Value, axis: int, reverse: bool, **_: Any) -> 
     return Value.of(e.emit(ops.CumSum(axis=int(axis), reverse=reverse), e.full(x)), x.shape)
 
 
+add = _commutative(ops.Add(), 0)
+multiply = _commutative(ops.Mul(), 1, ops.And(), true_is_neutral=True)
 maximum = _commutative(ops.Max(), -math.inf, ops.Or())
 minimum = _commutative(ops.Min(), math.inf, ops.And(), true_is_neutral=True)
 
 PRIMITIVES: dict[str, Any] = {
     **{name: _direct(op) for name, op in DIRECT.items()},
-    "add": _commutative(ops.Add(), 0),
-    "add_any": _commutative(ops.Add(), 0),
+    "add": add,
+    "add_any": add,
     "and": _commutative(ops.BitwiseAnd(), -1, ops.And(), true_is_neutral=True),
     "argmax": _arg_extreme(ops.ArgMax),
     "argmin": _arg_extreme(ops.ArgMin),
@@ -229,7 +238,7 @@ PRIMITIVES: dict[str, Any] = {
     "lt": _ordering(ops.Less()),
     "max": maximum,
     "min": minimum,
-    "mul": _commutative(ops.Mul(), 1, ops.And(), true_is_neutral=True),
+    "mul": multiply,
     "ne": lambda e, a, b: e.apply(ops.Not(), e.apply(ops.Equal(), a, b)),
     "not": lambda e, x: e.apply(ops.Not() if e.is_boolean(x) else ops.BitwiseNot(), x),
     "one_minus_square": lambda e, x, **_: e.apply(ops.Sub(), 1, e.apply(ops.Mul(), x, x)),

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from jax.export import is_symbolic_dim
 
 from jgraph import ops
 from jgraph.frontends.jaxpr import sizes
 from jgraph.frontends.jaxpr.sizes import Shape, Size, long_axes, long_sizes, padded
-from jgraph.ir import Descriptor, GraphBuilder, Op
+from jgraph.ir import Descriptor, Graph, GraphBuilder, Op
 from jgraph.ir.builder import Operand
-from jgraph.ir.evaluator import fold
+from jgraph.ir.evaluator import evaluate, fold
 from jgraph.ir.inference import LARGEST_TRACKED_VALUE
 from jgraph.numerics.arrays import is_float
 from jgraph.passes.recover.matcher import Matcher, Origin
@@ -58,6 +59,8 @@ class Emitter:
         symbols: Each dynamic size's example value, and the input, axis and multiple at which it is found.
         scopes: The path of the module that made each node.
         meanings: What some tensors are known to be, by (kind, tensor), so that later primitives can see through them.
+        baked: The weights whose present values went into codes or scales, so that they can no longer be replaced.
+        inlined: The graphs whose nodes were taken over, and `given_names` the names that those nodes are to keep.
     """
 
     def __init__(self, name: str) -> None:
@@ -68,6 +71,10 @@ class Emitter:
         self.scope = ""
         self.scopes: dict[str, str] = {}
         self.meanings: dict[tuple[str, str], Any] = {}
+        self.baked: set[str] = set()
+        self.inlined: list[Graph] = []
+        self.given_names: dict[str, str] = {}
+        self._values: dict[str, np.ndarray] = {}
         self._from_shapes: set[str] = set()
         self._made: dict[Any, tuple[str, ...]] = {}
 
@@ -87,6 +94,40 @@ class Emitter:
     def number(self, value: Value) -> float | None:
         """The one number that a value always holds, if there is one."""
         return self.matcher.scalar(value.name)
+
+    def peek(self, name: str) -> np.ndarray:
+        """The present values of a tensor that depends on no input."""
+        if name in self.builder.constants:
+            return self.builder.constants[name]
+        if name not in self._values:
+            node = self.builder.producer(name)
+            assert node is not None
+            self._values.update(zip(node.outputs, fold(node.op, [self.peek(x) if x else None for x in node.inputs])))
+        return self._values[name]
+
+    def bake(self, name: str) -> np.ndarray:
+        """As `peek`, for values that the graph is going to hold in place of the weights behind them."""
+        self.baked |= self.weights_behind(name)
+        return self.peek(name)
+
+    def bake_with_xla(self, name: str) -> np.ndarray:
+        """As `bake`, but compiled as the model itself would be.
+
+        XLA divides otherwise than NumPy in the last bit, and that decides a rounding's ties. Qwix puts each channel's
+        largest weight right on one.
+        """
+        weights = {weight: self.bake(weight) for weight in self.weights_behind(name)}
+        part = self.builder.build([name])
+        return np.asarray(jax.jit(lambda weights: evaluate(part, weights)[name])(weights))
+
+    def weights_behind(self, name: str) -> set[str]:
+        """The weights that a tensor which depends on no input is computed from."""
+        seen, pending = {name}, [name]
+        while pending:
+            if node := self.builder.producer(pending.pop()):
+                pending += set(node.inputs) - seen
+                seen.update(node.inputs)
+        return seen & self.weights
 
     def descriptor(self, shape: Shape, dtype: Any) -> Descriptor:
         examples = {symbol: found[0] for symbol, found in self.symbols.items()}

@@ -14,6 +14,9 @@ from jgraph.frontends.jaxpr.movement import pad, reverse
 from jgraph.frontends.jaxpr.sizes import Shape
 from jgraph.ops.base import Layout
 
+# The types that ConvInteger takes, by the types that they hold.
+CODE_TYPES = {"int4": np.int8, "int8": np.int8, "uint4": np.uint8, "uint8": np.uint8}
+
 
 def dot(e: Emitter, a: Value, b: Value, dimension_numbers: Any, preferred_element_type: Any, **_: Any) -> Value:
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
@@ -47,11 +50,12 @@ def _product(e: Emitter, a: Value, b: Value, a_summed: Any, b_summed: Any, a_bat
 def convolution(e: Emitter, x: Value, weight: Value, dimension_numbers: Any, **params: Any) -> Value:
     data_axes, weight_axes, result_axes = dimension_numbers
     dtype = params["preferred_element_type"] or e.dtype(x)
-    x, weight = e.cast(x, dtype), e.cast(weight, dtype)
+    on_codes = dtype == np.int32 and all(e.dtype(each).name in CODE_TYPES for each in (x, weight))
+    x, weight = (e.cast(each, CODE_TYPES[e.dtype(each).name] if on_codes else dtype) for each in (x, weight))
     kernel = [weight.shape[axis] for axis in weight_axes[2:]]
     if (
         params["batch_group_count"] != 1
-        or e.dtype(x).kind != "f"
+        or not (on_codes or e.dtype(x).kind == "f")
         or not kernel
         or _any_symbolic(params["feature_group_count"], *kernel)
     ):
@@ -68,14 +72,16 @@ def convolution(e: Emitter, x: Value, weight: Value, dimension_numbers: Any, **p
     reach = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations)]
     shape = [x.shape[0], weight.shape[0], *_positions(sizes, padding, reach, strides, spread)]
     op: Any = _transposed(padding, reach, strides, spread, layout=layout, dilations=dilations, group=group)
-    if op:
+    if op and not on_codes:
         by_group = e.transpose(
             e.reshape(weight, (group, weight.shape[0] // group, *weight.shape[1:])), [0, 2, 1, *range(3, x.ndim + 1)]
         )
         weight = reverse(e, e.reshape(by_group, (group * weight.shape[1], *by_group.shape[2:])), range(2, x.ndim))
     else:
         x, attributes = _padded(e, x, places[2:], padding, reach, strides, spread, 0)
-        op = ops.Conv(layout=layout, strides=strides, dilations=dilations, group=group, **attributes)
+        op = (ops.ConvInteger if on_codes else ops.Conv)(
+            layout=layout, strides=strides, dilations=dilations, group=group, **attributes
+        )
     weight = _move(e, weight, range(x.ndim), op.weight_order(x.ndim))
     result = Value.of(e.emit(op, e.full(x), e.full(weight)), [shape[index] for index in np.argsort(places)])
     return _move(e, result, places, result_axes)

@@ -20,6 +20,7 @@ from jgraph.numerics.arrays import Array
 CALLS = {
     "checkpoint": "jaxpr",
     "closed_call": "call_jaxpr",
+    "composite": "jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
@@ -35,6 +36,7 @@ class Primitive(Op):
     equation: Any
     symbols: tuple[str, ...] = ()
     ranges = NotQuantized()
+    widens_float16 = False
 
     @property
     def name(self) -> str:

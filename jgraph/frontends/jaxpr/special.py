@@ -34,7 +34,7 @@ class _Formula:
 
     def __call__(self, op: Op, *operands: str | float) -> str:
         inputs = [x if isinstance(x, str) else np.array(x, self.dtype) for x in operands]
-        return self.builder.add(op, *inputs, name=self.builder.fresh(f"{self.node.name}/{op.name.lower()}"))
+        return self.builder.add_step(self.node.name, op, *inputs)
 
     def polynomial(self, x: str, coefficients: Sequence[float]) -> str:
         """Horner's rule. The coefficients start with the constant term."""

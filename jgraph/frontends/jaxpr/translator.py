@@ -1,5 +1,6 @@
 """Walks a jaxpr, with its calls inlined."""
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,11 +10,28 @@ import jax
 import numpy as np
 from jax.extend.core import DropVar, Literal
 
-from jgraph.frontends.jaxpr import control, elementwise, indexing, linear, movement, opaque, special
+from jgraph.frontends import embedding
+from jgraph.frontends.jaxpr import (
+    control,
+    elementwise,
+    indexing,
+    linear,
+    movement,
+    opaque,
+    quantizers,
+    special,
+    spelled_quantizers,
+)
 from jgraph.frontends.jaxpr.emitter import Emitter, NoOpError, Value
 from jgraph.frontends.jaxpr.sizes import is_one
+from jgraph.numerics import Format
+from jgraph.numerics.markers import read_label
 
-PRIMITIVES = elementwise.PRIMITIVES | special.PRIMITIVES | movement.PRIMITIVES | indexing.PRIMITIVES | linear.PRIMITIVES
+PRIMITIVES = {
+    name: translate
+    for family in (elementwise, special, spelled_quantizers, movement, indexing, linear)
+    for name, translate in family.PRIMITIVES.items()
+}
 
 # None stands for a random key, and for everything that was drawn from one.
 Values = Sequence[Value | None]
@@ -53,6 +71,9 @@ class Translator:
     def _translate(self, equation: Any, operands: list[Any]) -> Values:
         name, params = equation.primitive.name.replace("-", "_"), equation.params
         dtypes = [var.aval.dtype for var in (*equation.invars, *equation.outvars)]
+        if name == "jit" and None not in operands and (label := read_label(params["name"])):
+            with contextlib.suppress(NoOpError):
+                return self._labelled(label, operands, [var.aval for var in equation.outvars])
         if name in opaque.CALLS:
             return self.run(params[opaque.CALLS[name]], operands)
         try:
@@ -67,6 +88,15 @@ class Translator:
             if None in operands:
                 return [None] * len(equation.outvars)
         return opaque.translate(self.emitter, equation, operands, self._symbols)
+
+    def _labelled(self, label: Mapping[str, Any], operands: list[Value], results: list[Any]) -> Values:
+        """A call that jgraph itself made. Under `vmap` or `grad` it keeps its label, but has other operands."""
+        if "graph" in label:
+            return embedding.inline(self.emitter, label["graph"], operands, results)
+        if len(operands) != 3 or len(results) != 1 or results[0].ndim != label["ndim"]:
+            raise NoOpError
+        x, scale, zero_point = operands
+        return [quantizers.fake_quant(self.emitter, x, scale, zero_point, Format(**label["fake_quant"]))]
 
     def _constant(self, value: Any, aval: Any) -> Value | None:
         if _is_key(aval.dtype):
