@@ -19,8 +19,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", module)
     text = page.read_text()
     for block in BLOCK.finditer(text):
-        if "import nnx" in block[1]:  # Flax's NNX uses JAX's internals, so it can lag behind the newest JAX.
-            pytest.importorskip("flax.nnx", exc_type=ImportError)
         padding = "\n" * text.count("\n", 0, block.start(1))  # So that a traceback gives the page's line.
         exec(compile(padding + block[1], str(page), "exec"), vars(module))
 

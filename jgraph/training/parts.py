@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,11 +56,12 @@ class Weight:
     def rounded(self, latent: Array, scale: Array) -> Array:
         """The nearest values that the codes can hold."""
         scale, zero_point = self.spread(scale), self.spread(self.zero_point.astype(np.float32))
-        fixed, (least, greatest) = jax.lax.stop_gradient(latent), self.bounds
+        fixed = jax.lax.stop_gradient(latent)
+        bounds: Any = self.bounds
         if self.pair_axis is not None:
             shifts = window_shifts(fixed / jax.lax.stop_gradient(scale) + zero_point, self.pair_axis)
-            least, greatest = (jnp.clip(shifts + bound, -127, 127) for bound in self.bounds)
-        values = numerics.fake_quant(fixed, scale, zero_point, self.format, bounds=(least, greatest))
+            bounds = [jnp.clip(shifts + bound, -127, 127) for bound in bounds]
+        values = numerics.fake_quant(fixed, scale, zero_point, self.format, bounds=bounds)
         # The gradient also passes the bounds, or a weight that once went beyond one could never come back.
         return values + (latent - fixed)
 

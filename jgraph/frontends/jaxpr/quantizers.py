@@ -64,9 +64,10 @@ def quantized_constant(
     e: Emitter, source: str, codes: np.ndarray, scale: np.ndarray, zero_point: np.ndarray, format: Format
 ) -> Value:
     """The stand-in for these codes, named after the largest weight that the tensor `source` was computed from."""
-    found = Codes(*np.broadcast_arrays(codes, scale.astype(np.float32), zero_point), format)
+    codes, scale, zero_point = np.broadcast_arrays(codes, scale.astype(np.float32), zero_point)
+    found = Codes(codes, scale, zero_point, format)
     origin = max(e.weights_behind(source), key=lambda name: (e.builder.constants[name].size, name), default="constant")
-    values = numerics.dequantize(found.codes, found.scale, found.zero_point, format)
+    values = numerics.dequantize(codes, scale, zero_point, format)
     name = e.builder.constant(values, e.builder.fresh(f"{origin}_quantized"))
     e.weights.add(name)
     e.meanings["quantized", name] = found

@@ -76,7 +76,7 @@ def _erfc(f: _Formula, x: str) -> tuple[str, str, str]:
 def _erfc_polynomial(dtype: np.dtype) -> list[float]:
     """The p of `_erfc`, interpolated at Chebyshev's points to the precision of this type."""
 
-    def smooth_part(u: np.ndarray) -> np.ndarray:
+    def smooth_part(u: Any) -> Any:
         t = (u + 1) / 2
         return scipy.special.erfcx(2 / t - 2) / t
 

@@ -1,3 +1,5 @@
+"""Settings for the tests and for the examples in docstrings."""
+
 import os
 from pathlib import Path
 
@@ -31,5 +33,11 @@ def _data_dir():
 
 @pytest.fixture(scope="session")
 def data_dir():
-    """The folder of photos, text and ONNX models that tests marked `data` read."""
+    """The folder of photos, text and models that tests marked `data` read."""
     return _data_dir() or pytest.skip("JGRAPH_DATA names no folder")
+
+
+@pytest.fixture(autouse=True)
+def examples_run_in_an_empty_folder(request):
+    if isinstance(request.node, pytest.DoctestItem):
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
