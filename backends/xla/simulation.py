@@ -33,9 +33,6 @@ class BoundedFakeQuant(Affine):
         return None
 
 
-Snap = BoundedFakeQuant
-
-
 @dataclass(frozen=True)
 class SimulatedDynamicQuantize(Op):
     """Fake-quant to uint8 over the range of the whole batch."""

@@ -1,15 +1,17 @@
 """A graph's quantized weights, as its user sees them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jgraph.numerics import Format, Quantization, dequantize
+from jgraph.ir.report import FACTOR_STEP
+from jgraph.numerics import Format, dequantize
+from jgraph.numerics.arrays import along
 
 if TYPE_CHECKING:
-    from jgraph.ir.graph import Graph
+    from jgraph.ir.graph import Graph, Node
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +48,12 @@ class QuantizedWeight:
         codes = self.codes.size + (self.zero_point.size if self.zero_point.astype(np.float32).any() else 0)
         return -(-(codes * self.format.bits + self.scale.size * self.format.scale_bits) // 8)
 
+    def transposed(self) -> "QuantizedWeight":
+        """The same for the transpose of a matrix. The codes are a view."""
+        return replace(
+            self, codes=self.codes.T, scale=self.scale.T, zero_point=self.zero_point.T, axis=1 - self.axis % 2
+        )
+
     def dequantize(self, original_units: bool = False) -> np.ndarray:
         """The float32 values: those that the graph uses, or with `original_units`, with equalization undone."""
         values = dequantize(
@@ -59,27 +67,54 @@ def quantized_weights(graph: "Graph") -> Iterator[tuple[str, QuantizedWeight]]:
     named: set[str] = set()
     for node in graph.nodes:
         for index, _ in graph.weight_inputs(node):
-            if found := _stored_weight(graph, node.inputs[index]):
-                codes, parameters = found
-                weight = QuantizedWeight(
-                    codes,
-                    parameters.scale,
-                    parameters.zero_point,
-                    parameters.axis,
-                    parameters.block_size,
-                    parameters.real_format,
-                )
-                yield f"{node.name}:{index}" if node.name in named else node.name, weight
+            source = graph.producer(node.inputs[index])
+            # A layer that is tied to an embedding table reads its transpose.
+            is_transposed = source and source.op.name == "Transpose" and vars(source.op)["perm"] == (1, 0)
+            weight = _stored_weight(graph, source.inputs[0] if source and is_transposed else node.inputs[index])
+            if weight:
+                weight = weight.transposed() if is_transposed else weight
+                key = f"{node.name}:{index}" if node.name in named else node.name
                 named.add(node.name)
+                yield key, replace(weight, factors=equalization_factors(graph, node, index))
 
 
-def _stored_weight(graph: "Graph", tensor: str) -> tuple[np.ndarray, Quantization] | None:
-    """The constant codes that a tensor is dequantized from, and their parameters."""
+def equalization_factors(graph: "Graph", node: "Node", index: int) -> np.ndarray | None:
+    """What equalization multiplied a node's constant input by: a weight, a bias, or a norm's scale.
+
+    Returns:
+        An array that broadcasts against that input, or None if it was left alone.
+    """
+    records = graph.report.equalized if graph.report else ()
+    record = next((record for record in records if record.layer == node.name), None)
+    if record is None:
+        return None
+    before, after = ((FACTOR_STEP ** np.array(x)).astype(np.float32) for x in (record.inputs, record.outputs))
+    shape = graph.descriptors[node.inputs[index]].shape
+    output_axis = node.op.weight_axis(index, len(shape))
+    if output_axis is None:
+        if node.op.name in ("Add", "Sub"):
+            return along(1 / after, 0, graph.descriptors[node.output].ndim - record.output_axis)
+        # A batch norm's mean and variance, which come later, belong to its input.
+        return 1 / after if after.size and index <= 2 else None
+    factors = along(1 / after, output_axis, len(shape)) if after.size else np.ones((1,) * len(shape), np.float32)
+    if before.size:
+        by_group = before.reshape(-1, shape[record.input_axis])
+        by_output = by_group if len(by_group) == 1 else by_group.repeat(shape[output_axis] // len(by_group), axis=0)
+        by_output = by_output.reshape(by_output.shape + (1,) * (len(shape) - 2))
+        factors = factors * np.moveaxis(by_output, (0, 1), (output_axis, record.input_axis))
+    return factors
+
+
+def _stored_weight(graph: "Graph", tensor: str) -> QuantizedWeight | None:
+    """The constant codes that a tensor is dequantized from, with their parameters."""
     source = graph.producer(tensor)
     if source is None or source.input(0) not in graph.constants:
         return None
-    parameters = source.op.quantization([graph.constants.get(name) for name in source.inputs])
-    return parameters and (graph.constants[source.inputs[0]], parameters)
+    found = source.op.quantization([graph.constants.get(name) for name in source.inputs])
+    if found is None:
+        return None
+    codes = graph.constants[source.inputs[0]]
+    return QuantizedWeight(codes, found.scale, found.zero_point, found.axis, found.block_size, found.real_format)
 
 
 def real_widths(graph: "Graph") -> dict[str, int]:
@@ -87,7 +122,7 @@ def real_widths(graph: "Graph") -> dict[str, int]:
     widths = {}
     for node in graph.nodes:
         found = _stored_weight(graph, node.output)
-        if found and (format := found[1].real_format):
+        if found and (format := found.real_format):
             codes, scale, zero_point = node.inputs
             widths[codes] = format.bits
             widths[scale] = format.scale_bits

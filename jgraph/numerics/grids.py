@@ -79,6 +79,12 @@ def power_of_two_below(x: Array) -> Array:
     return xp.asarray(bits & np.int32(_FLOAT32_EXPONENT_BITS)).view(np.float32)
 
 
+def power_of_two_above(x: Array) -> Array:
+    """The smallest power of two that is at least `x`, which is positive."""
+    below = power_of_two_below(x)
+    return namespace(x).where(below < x, 2 * below, below)
+
+
 @jax.custom_jvp
 def pass_gradient(x: Array, rounded: Array) -> Array:
     """The values of `rounded` with the gradient of `x`."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from jgraph.errors import RecipeError
-from jgraph.numerics.arrays import Array, namespace
+from jgraph.numerics.arrays import Array, along, namespace
 from jgraph.numerics.formats import Format, FormatLike
-from jgraph.numerics.grids import power_of_two_below, round_scale
+from jgraph.numerics.grids import power_of_two_above, power_of_two_below, round_scale
 
 # XLA flushes subnormal numbers to zero, and a bias's scale is the product of two scales.
 SMALLEST_SCALE = 2.0**-60
@@ -142,7 +142,7 @@ def spread(parameter: Array, shape: tuple[int, ...], axis: int | None, block_siz
         return repeated[(slice(None),) * (axis % len(shape)) + (slice(length),)]
     if parameter.shape != (length,):
         raise ValueError(f"axis {axis} needs {length} scales and zero points, not {parameter.size}")
-    return parameter.reshape([-1 if index == axis % len(shape) else 1 for index in range(len(shape))])
+    return along(parameter, axis, len(shape))
 
 
 def _allowed_scale(span: Array, steps: float, format: Format) -> Array:
@@ -152,7 +152,4 @@ def _allowed_scale(span: Array, steps: float, format: Format) -> Array:
         # The MX specification aligns the exponents of the largest value and of the largest code.
         return xp.asarray(xp.maximum(power_of_two_below(span) / power_of_two_below(steps), np.float32(SMALLEST_SCALE)))
     scale = xp.asarray(xp.maximum(span / steps, SMALLEST_SCALE), np.float32)
-    if format.scale_type == "power_of_two":
-        below = power_of_two_below(scale)
-        return xp.where(below < scale, 2 * below, below)
-    return round_scale(scale, format)
+    return power_of_two_above(scale) if format.scale_type == "power_of_two" else round_scale(scale, format)

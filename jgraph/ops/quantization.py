@@ -103,7 +103,8 @@ class DynamicFakeQuant(Op):
         format: The format's name.
         symmetric: Whether zero sits in the middle of the codes.
         scale_type: What values the scales may take.
-        per: What has a scale of its own: the whole tensor, each token (all of `axis`), or each block along `axis`.
+        per: What has a scale of its own: the whole tensor, each sample (along the first axis), each token (all of
+            `axis`), or each block along `axis`.
         axis: The axis of the channels.
         block_size: The length of a block.
     """
@@ -111,7 +112,7 @@ class DynamicFakeQuant(Op):
     format: str = "uint8"
     symmetric: bool = False
     scale_type: ScaleType = "float32"
-    per: Literal["tensor", "token", "block"] = "tensor"
+    per: Literal["tensor", "sample", "token", "block"] = "tensor"
     axis: int = -1
     block_size: int = 32
     ranges = NotQuantized()
@@ -127,7 +128,9 @@ class DynamicFakeQuant(Op):
         if not x.size:
             return x
         axis, block_size = None, 0
-        if self.per != "tensor":
+        if self.per == "sample":
+            axis = 0
+        elif self.per != "tensor":
             axis, length = self.axis, x.shape[self.axis]
             block_size = length if self.per == "token" else min(self.block_size, length)
         fixed, format = jax.lax.stop_gradient(jnp.asarray(x, np.float32)), self.code_format
@@ -137,7 +140,9 @@ class DynamicFakeQuant(Op):
 
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         # Float8 scales are relative to the largest in the whole tensor.
-        return self.per != "tensor" and self.scale_type != "float8" and axis != self.axis % inputs[0].ndim
+        if self.per == "tensor" or self.scale_type == "float8":
+            return False
+        return axis == 0 if self.per == "sample" else axis != self.axis % inputs[0].ndim
 
 
 @dataclass(frozen=True)

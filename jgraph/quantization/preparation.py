@@ -8,37 +8,65 @@ from typing import Any
 import numpy as np
 
 from jgraph import ops
-from jgraph.errors import GraphError, RecipeError, suggest
+from jgraph.errors import GraphError, RecipeError, UnsupportedError, suggest
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped
 from jgraph.numerics.arrays import is_float
+from jgraph.numerics.formats import BLOCK_FORMATS
 from jgraph.passes.fold_affine import fold_affine
 from jgraph.passes.fold_constants import fold_constants
 from jgraph.passes.recover import recover_layers
 from jgraph.passes.single_precision import to_single_precision
-from jgraph.quantization.placement.flow import activations, forwarding
+from jgraph.quantization.placement.flow import activations, forwarding, is_mover
 from jgraph.quantization.plan import Plan, Slot
-from jgraph.quantization.ranges import Ranges
-from jgraph.quantization.recipe import Recipe, Settings
+from jgraph.quantization.ranges import Range, Ranges
+from jgraph.quantization.recipe import Recipe
+from jgraph.quantization.settings import FLOAT, Settings
+from jgraph.quantization.weights.ties import find_ties
+from jgraph.targets import DYNAMIC, get_target
 
 # A smaller table is more likely to hold anchors or thresholds than learned weights, and saves nothing.
 SMALLEST_TABLE = 256
 
 
 def prepare(graph: Graph, recipe: Recipe, ranges: Mapping[str, Any] | None) -> Plan:
-    """A plan in which nothing is placed yet."""
+    """A plan in which nothing is placed yet.
+
+    Raises:
+        GraphError: If the graph is quantized already, or a weight is not finite.
+        RecipeError: If a rule matches no layer, or a range is invalid.
+        UnsupportedError: If the target has no form for an op, or cannot run the recipe.
+    """
     if not isinstance(graph, Graph):
         raise GraphError(f"expected a jg.Graph, not a {type(graph).__name__}. Get one from jg.load or jg.trace.")
-    if graph.weights or graph.report:
+    if graph.quantized_weights or graph.report:
         raise GraphError("this graph is quantized already. Start from the float model.")
-    prepared = fold_affine(fold_constants(recover_layers(fold_constants(to_single_precision(graph)))))
-    for slot, _ in weight_slots(prepared):
+    target = get_target(recipe.target)
+    prepared = target.decomposed(_simplified(graph))
+    target.check_ops(prepared)
+    weights = list(weight_slots(prepared))
+    for slot, _ in weights:
         name = prepared.node(slot.node).inputs[slot.input]
         if not np.isfinite(prepared.constants[name]).all():
             raise GraphError(f"the weight {name!r} of layer {slot.node!r} holds NaN or infinity.")
-    settings, given = _resolve_rules(graph, prepared, recipe), _forward_given(graph, prepared, ranges)
-    # With no weights to build an integer region around, quantizing can only mean all of it.
-    return Plan(prepared, recipe, settings, given, everywhere=next(weight_slots(prepared), None) is None)
+    given, weight_ranges = _split_given(graph, prepared, ranges)
+    plan = Plan(
+        graph=prepared,
+        recipe=recipe,
+        settings=_resolve_rules(graph, prepared, recipe),
+        given=_forward_given(graph, prepared, given),
+        # With no weights to build an integer region around, quantizing can only mean all of it.
+        everywhere=target.integer_only or not weights,
+        weight_ranges=weight_ranges,
+        ties=find_ties(prepared, weights),
+    )
+    _check_formats(plan)
+    return plan
+
+
+def weight_names(graph: Graph) -> set[str]:
+    """The names of a graph's float weights, by which a user may give their ranges."""
+    return {graph.node(slot.node).inputs[slot.input] for slot, _ in weight_slots(graph)}
 
 
 def weight_slots(graph: Graph) -> Iterator[tuple[Slot, int]]:
@@ -49,6 +77,27 @@ def weight_slots(graph: Graph) -> Iterator[tuple[Slot, int]]:
             smallest = SMALLEST_TABLE if node.op.name.startswith("Gather") else 1
             if value is not None and is_float(value.dtype) and value.size >= smallest:
                 yield Slot(node.name, index), axis % value.ndim
+
+
+def _simplified(graph: Graph) -> Graph:
+    return fold_affine(fold_constants(recover_layers(fold_constants(to_single_precision(graph)))))
+
+
+def _check_formats(plan: Plan) -> None:
+    """Refuses, by the recipe's name, what the target cannot run in a layer with weights."""
+    target, what = plan.target, f"the recipe {plan.recipe.name}"
+    for slot, _ in weight_slots(plan.graph):
+        settings = plan.settings[slot.node]
+        weights, activations = settings.weight_format, settings.activation_format
+        if weights is None and activations is None and not target.integer_only:
+            continue
+        activation_type = FLOAT if activations is None else DYNAMIC if settings.dynamic else activations.dtype
+        granularity = "block" if settings.weight_block_size else settings.granularity
+        target.check_formats(what, activation_type, weights.dtype if weights else FLOAT, granularity)
+        if weights and target.weights.symmetric and (not weights.symmetric or weights.is_unsigned):
+            raise UnsupportedError(
+                f"the target {target.name} cannot run {what}: its weights must have a zero point of 0."
+            )
 
 
 def _resolve_rules(source: Graph, graph: Graph, recipe: Recipe) -> dict[str, Settings]:
@@ -70,20 +119,49 @@ def _resolve_rules(source: Graph, graph: Graph, recipe: Recipe) -> dict[str, Set
             hint = suggest(rule.op or "", set(former.values())) if mistyped_op else suggest(rule.layer or "", settings)
             raise RecipeError(f"{rule} matches no layer. {hint}")
         settings |= {name: replace(settings[name], **rule.given()) for name in matched}
-    return settings
+    # A block format has a scale for each block, which only the values at run time can give.
+    return {
+        name: replace(found, dynamic="block") if found.activations in BLOCK_FORMATS else found
+        for name, found in settings.items()
+    }
 
 
-def _forward_given(source: Graph, graph: Graph, ranges: Mapping[str, Any] | None) -> Ranges:
-    """The user's ranges, forwarded through the prepared graph."""
+def _split_given(source: Graph, graph: Graph, ranges: Mapping[str, Any] | None) -> tuple[Ranges, dict[Slot, Range]]:
+    """The user's ranges of activations, and those of weights."""
     if ranges is not None and not isinstance(ranges, Mapping):
         raise RecipeError(f"ranges must be a jg.Ranges or a dict by tensor name, not a {type(ranges).__name__}.")
     given = ranges if isinstance(ranges, Ranges) else Ranges(ranges or {})
+    named = {name for name, origin in given.sources.items() if origin == "given" and name in source.constants}
+    if not named:
+        return given, {}
+    source_nodes = {node.name: node for node in source.nodes}
+    weight_ranges, used = {}, set()
+    for slot, _ in weight_slots(graph):
+        # Folding gives a weight a new name, but its layer keeps its own.
+        node = graph.node(slot.node)
+        name = _stored_name(source, source_nodes.get(slot.node, node).input(slot.input))
+        if name in named:
+            weight_ranges[slot] = given[name]
+            used.add(name)
+    rest = {name: bounds for name, bounds in given.own().items() if name not in used}
+    return Ranges(rest, given.sources, given.forwarded), weight_ranges
+
+
+def _stored_name(graph: Graph, tensor: str) -> str:
+    """The tensor whose values this one holds, moved about or cast."""
+    while (node := graph.producer(tensor)) and (is_mover(graph, node) or isinstance(node.op, ops.Cast)):
+        tensor = node.inputs[0]
+    return tensor
+
+
+def _forward_given(source: Graph, graph: Graph, given: Ranges) -> Ranges:
+    """The user's ranges, forwarded through the prepared graph."""
     own, sources = given.own(), dict(given.sources)
     for name in own:
         source.descriptor(name)
     # An input or output of another precision is quantized in the float32 form that preparation gave it.
-    for node in graph.nodes:
-        for end, single in permutations((node.inputs[0], node.output)) if isinstance(node.op, ops.Cast) else ():
+    for cast in (node for node in graph.nodes if isinstance(node.op, ops.Cast)):
+        for end, single in permutations((cast.inputs[0], cast.output)):
             if end in own and end in (*graph.inputs, *graph.outputs) and single not in source.descriptors:
                 own[single], sources[single] = own.pop(end), sources.pop(end)
     for node in graph.nodes:

@@ -23,6 +23,7 @@ class Ranges(Tabular, Mapping[str, Range]):
         ranges: Pairs of numbers by tensor name.
         sources: Where each of them comes from: "static", "given" (the default) or an observer's name.
         forwarded: For every other tensor, the tensors whose union it takes.
+        weights: The names of weights. They have no range until one is assigned.
 
     Raises:
         RecipeError: If a range is not two finite numbers with the minimum first.
@@ -39,10 +40,12 @@ class Ranges(Tabular, Mapping[str, Range]):
         ranges: Mapping[str, Any],
         sources: Mapping[str, str] | None = None,
         forwarded: Mapping[str, Iterable[str]] | None = None,
+        weights: Iterable[str] = (),
     ) -> None:
         self._own = {name: checked_range(name, bounds) for name, bounds in ranges.items()}
         self.sources = {name: (sources or {}).get(name, "given") for name in self._own}
         self.forwarded = {name: tuple(names) for name, names in (forwarded or {}).items() if name not in self._own}
+        self.weights = frozenset(weights)
         self._resolve()
 
     def __getitem__(self, name: str) -> Range:
@@ -54,7 +57,8 @@ class Ranges(Tabular, Mapping[str, Range]):
         return name in self._all
 
     def __setitem__(self, name: str, bounds: Any) -> None:
-        self[name]  # A mistyped name would otherwise override nothing.
+        if name not in self.weights:
+            self[name]  # A mistyped name would otherwise override nothing.
         self._own[name], self.sources[name] = checked_range(name, bounds), "given"
         self.forwarded.pop(name, None)
         self._resolve()
@@ -64,6 +68,9 @@ class Ranges(Tabular, Mapping[str, Range]):
 
     def __len__(self) -> int:
         return len(self._all)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return [*self, *sorted(self.weights - set(self))]
 
     @property
     def is_static(self) -> bool:
@@ -76,7 +83,7 @@ class Ranges(Tabular, Mapping[str, Range]):
 
     def override(self, ranges: Mapping[str, Any]) -> "Ranges":
         """A copy with these ranges in place of its own."""
-        copy = Ranges(self._own, self.sources, self.forwarded)
+        copy = Ranges(self._own, self.sources, self.forwarded, self.weights)
         for name, bounds in ranges.items():
             copy[name] = bounds
         return copy
@@ -89,7 +96,7 @@ class Ranges(Tabular, Mapping[str, Range]):
                 ranges[name], sources[name] = bounds, "given"
             elif self.sources[name] != "static" and name in ranges:
                 ranges[name] = union([bounds, ranges[name]])
-        return Ranges(ranges, sources, other.forwarded)
+        return Ranges(ranges, sources, other.forwarded, other.weights)
 
     def save(self, path: PathLike) -> None:
         """Writes the ranges as JSON."""

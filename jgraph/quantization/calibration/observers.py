@@ -1,4 +1,6 @@
-"""Observers: each chooses a range from a histogram."""
+"""Observers: each is a function from an `Observation` to a range, and so is a user's own."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -6,8 +8,8 @@ from jgraph.ir import Op
 from jgraph.ir.evaluator import fold
 from jgraph.numerics import Format
 from jgraph.quantization.calibration.histogram import Histogram
-from jgraph.quantization.ranges import Range
-from jgraph.quantization.recipe import Settings
+from jgraph.quantization.ranges import Range, checked_range
+from jgraph.quantization.settings import Observer, Settings
 
 # The candidate ends of a range, as fractions of the observed end.
 FRACTIONS = np.geomspace(1, 1 / 64, 128)
@@ -20,37 +22,66 @@ ENTROPY_BINS = 2048
 RESPONSE_POINTS = 4096
 
 
-def choose_range(histogram: Histogram, settings: Settings, response: Op | None = None) -> Range:
-    """The range that a layer's observer picks.
+@dataclass(frozen=True)
+class Observation:
+    """What an observer gets: all that calibration saw of one tensor. It returns the range as (low, high).
 
-    Args:
-        histogram: The tensor's values.
-        settings: The observer, and the format that the range is for.
-        response: The activation function that follows the tensor. The MSE observer measures the error after it.
+    Attributes:
+        histogram: The tensor's values, with their exact extremes as `low` and `high`.
+        format: The format that the range is for.
+        percentile: The recipe's setting of that name.
+        response: The activation function that all the tensor's values go through next, if there is one.
+
+    Example:
+        >>> import numpy as np
+        >>> def half_the_peak(seen):
+        ...     return seen.histogram.low, seen.histogram.high / 2
+        >>> histogram = Histogram()
+        >>> histogram.add(np.float32([0, 1, 8]))
+        >>> half_the_peak(Observation(histogram, Format("uint8")))
+        (0.0, 4.0)
     """
-    format = settings.activation_format or Format()
+
+    histogram: Histogram
+    format: Format
+    percentile: float = 99.999
+    response: Op | None = None
+
+    def quantile(self, share: float) -> float:
+        """The value below which this share of all values lies, to within 1%."""
+        values, below = self.histogram.cumulative()
+        return float(np.interp(share * below[-1], below, values))
+
+
+def choose_range(histogram: Histogram, settings: Settings, response: Op | None = None) -> Range:
+    """The range that a layer's observer picks. `response` is the activation function that follows the tensor."""
     if histogram.low > histogram.high:
         return 0.0, 0.0
-    if settings.observer == "minmax" or histogram.low == histogram.high:
+    if histogram.low == histogram.high:
         return histogram.low, histogram.high
-    if settings.observer == "percentile":
-        return percentile_range(histogram, settings.percentile)
-    if format.is_float or not histogram.bins()[2].size:
-        return histogram.low, histogram.high  # A float format's relative error does not depend on its range.
-    if settings.observer == "entropy":
-        return entropy_range(histogram, format)
-    return mse_range(histogram, format, response)
+    observer = OBSERVERS[settings.observer] if isinstance(settings.observer, str) else settings.observer
+    seen = Observation(histogram, settings.activation_format or Format(), settings.percentile, response)
+    return checked_range(f"the observer {settings.observer_name}", observer(seen))
 
 
-def percentile_range(histogram: Histogram, percentile: float) -> Range:
+def minmax_range(seen: Observation) -> Range:
+    """The extremes."""
+    return seen.histogram.low, seen.histogram.high
+
+
+def percentile_range(seen: Observation) -> Range:
     """Cuts each tail at its own percentile."""
-    values, below = histogram.cumulative()
-    low, high = np.interp(np.array([100 - percentile, percentile]) / 100 * below[-1], below, values)
-    return float(low), float(high)
+    return seen.quantile((100 - seen.percentile) / 100), seen.quantile(seen.percentile / 100)
 
 
-def mse_range(histogram: Histogram, format: Format, response: Op | None = None) -> Range:
-    """Minimizes the squared error of clipping plus that of rounding, which is step² / 12 for each value inside."""
+def mse_range(seen: Observation) -> Range:
+    """Minimizes the squared error of clipping plus that of rounding, which is step² / 12 for each value inside.
+
+    If an activation function follows, the error is measured after it.
+    """
+    if _clipping_is_pointless(seen):
+        return minmax_range(seen)
+    histogram, format, response = seen.histogram, seen.format, seen.response
     lower, upper, counts = histogram.bins()
     x = (lower + upper) / 2
     lows, highs = min(histogram.low, 0) * FRACTIONS, max(histogram.high, 0) * FRACTIONS
@@ -74,9 +105,11 @@ def mse_range(histogram: Histogram, format: Format, response: Op | None = None) 
     rounding = step**2 / 12 * (sums[3, -1] - below[3][:, None] - above[3])
     error = clipping(below, at_lows)[:, None] + clipping(above, at_highs) + rounding
     if response is None:
-        # What every sample has is no stray value, however rare. A transformer's attention sinks, for one, depend on it.
-        usual_low, usual_high = histogram.usual_range
-        error[1:][lows[1:] > min(usual_low, 0)] = error[:, 1:][:, highs[1:] < max(usual_high, 0)] = np.inf
+        # A peak that every sample has is not an outlier, however few values it is. Attention sinks depend on theirs.
+        # Narrow formats have too few steps to cover such peaks and still resolve the rest.
+        usual_low, usual_high = histogram.usual_range if format.bits >= 8 else (0, 0)
+        error[1:][lows[1:] > min(usual_low, 0)] = np.inf
+        error[:, 1:][:, highs[1:] < max(usual_high, 0)] = np.inf
     if format.symmetric:
         error = np.where(np.eye(len(FRACTIONS), dtype=bool), error, np.inf)
     low, high = np.unravel_index(np.argmin(error), error.shape)
@@ -85,13 +118,16 @@ def mse_range(histogram: Histogram, format: Format, response: Op | None = None) 
     return _within(histogram, lows[low], highs[high])
 
 
-def entropy_range(histogram: Histogram, format: Format) -> Range:
+def entropy_range(seen: Observation) -> Range:
     """Minimizes the KL divergence between the clipped magnitudes and their quantized form (Migacz, 2017)."""
+    if _clipping_is_pointless(seen):
+        return minmax_range(seen)
+    histogram, format = seen.histogram, seen.format
     values, below = histogram.cumulative(with_zeros=False)
     edges = np.linspace(0, max(-histogram.low, histogram.high), ENTROPY_BINS + 1)
     counts = np.diff(np.interp(edges, values, below) - np.interp(-edges, values, below))
     one_sided = not format.symmetric and (histogram.low >= 0 or histogram.high <= 0)
-    levels = 2 ** (format.bits - (not one_sided))
+    levels = 2 ** (format.bits if one_sided else format.bits - 1)
 
     def divergence(kept: int) -> float:
         clipped = np.append(counts[: kept - 1], counts[kept - 1 :].sum())
@@ -102,6 +138,19 @@ def entropy_range(histogram: Histogram, format: Format) -> Range:
 
     kept = min(range(ENTROPY_BINS, levels - 1, -16), key=divergence, default=ENTROPY_BINS)
     return _within(histogram, -edges[kept], edges[kept])
+
+
+OBSERVERS: dict[str, Observer] = {
+    "minmax": minmax_range,
+    "percentile": percentile_range,
+    "mse": mse_range,
+    "entropy": entropy_range,
+}
+
+
+def _clipping_is_pointless(seen: Observation) -> bool:
+    """A float format's relative error does not depend on its range, and zeros are exact in any."""
+    return seen.format.is_float or not seen.histogram.bins()[2].size
 
 
 def _within(histogram: Histogram, low: float, high: float) -> Range:

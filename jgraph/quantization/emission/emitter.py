@@ -1,43 +1,46 @@
-"""Turns a plan into a quantized graph."""
+"""Turns a plan into a quantized graph: the float ops, with a Quantize and a Dequantize at each site.
+
+The graph says what is computed, and nothing of how a runtime likes it written. That is left to the target.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
 from jgraph import numerics, ops
-from jgraph.ir import Graph, GraphBuilder, Node, Op, QuantizedWeight
+from jgraph.ir import Graph, GraphBuilder, Node, Op
 from jgraph.ir.range_rules import Clamped
-from jgraph.numerics import Format, scale_and_zero_point
-from jgraph.ops.base import Layout
+from jgraph.ir.weights import QuantizedWeight
+from jgraph.numerics import Format
+from jgraph.ops.quantization import DynamicFakeQuant
 from jgraph.quantization.emission.reporting import report
-from jgraph.quantization.placement.gates import Rescaled, is_gated, plain
+from jgraph.quantization.placement.gates import Rescaled, plain
+from jgraph.quantization.placement.rescales import limit_rescales
 from jgraph.quantization.plan import Plan, Slot
-
-Parameters = tuple[np.ndarray, np.ndarray]
-
-# Beyond this, a sigmoid rounds to the first or last of 256 codes.
-GATE_REACH = 6.5
-GATE_WEIGHT = 63
 
 
 def to_graph(plan: Plan) -> Graph:
     """The graph that a finished plan describes, with its report."""
-    return replace(_Emitter(plan).run(), report=report(plan))
+    plan = limit_rescales(plan)
+    return replace(_QuantizedGraphBuilder(plan).build(), report=report(plan))
 
 
-class _Emitter:
+class _QuantizedGraphBuilder:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.graph = plan, plan.graph
+        self.plan = plan
+        self.graph = plan.graph
         self.builder = GraphBuilder.like(plan.graph)
-        # What the nodes that read codes get in place of each tensor.
-        self.dequantized: dict[str, str] = {}
-        self.parameters: dict[str, tuple[str, str]] = {}
-        self.weights: dict[tuple[str, bytes, int, int], str] = {}
-        self.dynamic: dict[str, str] = {}
+        # What the nodes that read a tensor as codes of some format get in its place.
+        self.dequantized: dict[tuple[str, Format], str] = {}
+        self.dynamic: dict[tuple[str, DynamicFakeQuant], str] = {}
+        self.parameters: dict[tuple[str, Format], tuple[str, str]] = {}
+        # The Dequantize of each weight so far, by the name of the float weight.
+        self.weights: dict[str, list[tuple[QuantizedWeight, str]]] = {}
+        self.tables = {tie.layer: table for table, tie in plan.ties.items()}
         layers = [plan.graph.node(slot.node) for slot in plan.weights if slot.input == 1]
         self.biased = {plan.bias_slot(layer): layer for layer in layers if plan.bias(layer) is not None}
 
-    def run(self) -> Graph:
+    def build(self) -> Graph:
         for name in (*self.graph.inputs, *self.graph.constants):
             if name in self.plan.sites:
                 self._quantize_site(name, name)
@@ -46,39 +49,128 @@ class _Emitter:
         return self.builder.build(self.graph.outputs)
 
     def _emit(self, node: Node) -> None:
-        plan, sites = self.plan, self.plan.sites
-        is_clamp = isinstance(node.op.ranges, Clamped) and node.output in sites and sites[node.output].exclusive
-        if is_clamp and node.name not in plan.readers and self._absorb(node):
-            return
-        inputs = list(node.inputs)
-        for index in plan.readers.get(node.name, ()):
-            inputs[index] = self.dequantized[inputs[index]]
-        if node.name in plan.dynamic:
-            inputs[0] = self._quantize_at_run_time(inputs[0])
-        if is_clamp and node.name not in plan.readers and self._follows_kernel(node):
-            # The kernel needs a Quantize of its own. With the same parameters, the second one changes nothing.
-            inputs[0] = self._round_trip(inputs[0], inputs[0], self._site_parameters(node.output))
-        for index in range(len(inputs)):
-            if weight := plan.weights.get(Slot(node.name, index)):
-                inputs[index] = self._weight(node, index, weight)
-        for index in range(3):
-            if layer := self.biased.get(Slot(node.name, index)):
-                inputs[index : index + 1] = [self._bias(layer)]
+        sites = self.plan.sites
+        if isinstance(node.op.ranges, Clamped) and node.output in sites and sites[node.output].exclusive:
+            if node.name not in self.plan.readers and self._saturates_within_bounds(node):
+                self._quantize_site(node.output, node.inputs[0])
+                return
+            # Equalization keeps the rescaled channels within the old bounds, so those serve as they are.
+            node = replace(node, op=plain(node.op), inputs=node.inputs[:1])
+        inputs = self._inputs(node)
         outputs = [self.builder.fresh(f"{x}/float") if x in sites and sites[x].exclusive else x for x in node.outputs]
-        emitted = replace(node, inputs=tuple(inputs), outputs=tuple(outputs))
-        if is_gated(node.op) and self._gate_fits_kernels(node):
-            self.builder.append(replace(emitted, op=ops.Mul(), inputs=(inputs[0], self._gate(node, inputs[0]))))
-        elif isinstance(node.op, Rescaled):
+        if isinstance(node.op, Rescaled):
             x = self._add(ops.Mul(), f"{node.name}/restore", *inputs)
-            y = self.builder.add(
-                node.op.activation, x, name=node.name, output=self.builder.fresh(f"{node.name}/restored")
-            )
-            self._add(ops.Div(), f"{node.name}/equalize", y, inputs[1], output=outputs[0])
+            restored = self.builder.fresh(f"{node.name}/restored")
+            self.builder.add(node.op.activation, x, name=node.name, output=restored)
+            self._add(ops.Div(), f"{node.name}/equalize", restored, inputs[1], output=outputs[0])
         else:
-            self.builder.append(emitted)
+            self.builder.append(replace(node, inputs=tuple(inputs), outputs=tuple(outputs)))
         for name, made in zip(node.outputs, outputs):
             if name in sites:
                 self._quantize_site(name, made)
+
+    def _inputs(self, node: Node) -> list[str]:
+        """A node's inputs, with the dequantized form of each that is quantized."""
+        inputs = list(node.inputs)
+        for index in self.plan.readers.get(node.name, ()):
+            inputs[index] = self._read_site(node, inputs[index])
+        if node.name in self.plan.dynamic:
+            inputs[0] = self._quantize_at_run_time(inputs[0], self.plan.dynamic_quantizer(node))
+        for index in range(len(inputs)):
+            if Slot(node.name, index) in self.plan.weights:
+                inputs[index] = self._weight(Slot(node.name, index))
+        for index in range(3):
+            if layer := self.biased.get(Slot(node.name, index)):
+                inputs[index : index + 1] = [self._bias(layer)]
+        return inputs
+
+    def _saturates_within_bounds(self, clamp: Node) -> bool:
+        """Whether the Quantize after a ReLU or Clip does all its work."""
+        scale, zero_point = self.plan.parameters(clamp.output)
+        low, high = (np.array(self.plan.sites[clamp.output].format.bounds) - float(zero_point)) * float(scale)
+        slack = 1e-6 * (high - low)
+        return low >= clamp.op.ranges.low - slack and high <= clamp.op.ranges.high + slack
+
+    def _quantize_site(self, name: str, source: str) -> None:
+        site, writer = self.plan.sites[name], self.plan.writer(name)
+        if writer and writer.name in self.plan.readers:
+            written = self.plan.format_at(writer, name)
+            if written != site.format:
+                source = self._round_trip(name, source, written)
+        output = name if site.exclusive else None
+        self.dequantized[name, site.format] = self._round_trip(name, source, site.format, output)
+
+    def _read_site(self, node: Node, name: str) -> str:
+        format = self.plan.format_at(node, name)
+        if (name, format) not in self.dequantized:
+            source = name if name in self.graph.constants else self.dequantized[name, self.plan.sites[name].format]
+            self.dequantized[name, format] = self._round_trip(name, source, format)
+        return self.dequantized[name, format]
+
+    def _round_trip(self, site: str, source: str, format: Format, output: str | None = None) -> str:
+        """Rounds values to a site's range in some format. A constant is stored as its codes."""
+        key = self.plan.sites[site].group, format
+        if key not in self.parameters:
+            self.parameters[key] = self._store(key[0], *self.plan.parameters(site, format))
+        parameters = self.parameters[key]
+        name = site if format == self.plan.sites[site].format else f"{site}/{format}"
+        if source in self.graph.constants:
+            value, scale, zero_point = (self.builder.constants[x] for x in (source, *parameters))
+            codes = self._constant(f"{name}/codes", numerics.quantize(value, scale, zero_point, format))
+        else:
+            codes = self.builder.fresh(f"{name}/codes")
+            self._add(ops.Quantize.of(format), f"{name}/quantize", source, *parameters, output=codes)
+        output = output or self.builder.fresh(f"{name}/dequantized")
+        return self._add(ops.Dequantize.of(format), f"{name}/dequantize", codes, *parameters, output=output)
+
+    def _quantize_at_run_time(self, name: str, op: DynamicFakeQuant) -> str:
+        if (name, op) in self.dynamic:
+            return self.dynamic[name, op]
+        if op == DynamicFakeQuant():
+            # ONNX has an op for asymmetric uint8 over the whole tensor.
+            outputs = [self.builder.fresh(f"{name}/{part}") for part in ("codes", "scale", "zero_point")]
+            node_name = self.builder.fresh(f"{name}/quantize")
+            self.builder.add_node(ops.DynamicQuantize(), name, name=node_name, outputs=outputs)
+            self.dynamic[name, op] = self._add(ops.Dequantize(), f"{name}/dequantized", *outputs)
+        else:
+            self.dynamic[name, op] = self._add(op, f"{name}/dequantized", name)
+        return self.dynamic[name, op]
+
+    def _weight(self, slot: Slot) -> str:
+        """A dequantized weight. Layers that share a float weight share its codes too, if they got the same."""
+        weight = self.plan.weights[slot]
+        table = self.tables.get(slot)
+        if table in self.plan.weights and np.may_share_memory(weight.codes, self.plan.weights[table].codes):
+            stored = self._weight(table)
+            is_transposed = self.plan.ties[table].transposed
+            return self._add(ops.Transpose((1, 0)), f"{slot.node}/weight", stored) if is_transposed else stored
+        emitted = self.weights.setdefault(self.graph.node(slot.node).inputs[slot.input], [])
+        for other, name in emitted:
+            if other is weight or _are_equal(other, weight):
+                return name
+        is_first = not any(Slot(slot.node, index) in self.plan.weights for index in range(slot.input))
+        emitted.append((weight, self._dequantize(f"{slot.node}/weight{'' if is_first else slot.input}", weight)))
+        return emitted[-1][1]
+
+    def _bias(self, layer: Node) -> str:
+        weight, input_scale = self.plan.weights[Slot(layer.name, 1)], self.plan.input_scale(layer)
+        bias = np.asarray(self.plan.bias(layer))
+        # A grouped transposed convolution has fewer scales than outputs.
+        fits_scales = weight.scale.size in (1, bias.size) and not weight.block_size and weight.codes.itemsize == 1
+        if input_scale is None or not fits_scales or not self.plan.has_integer_bias(layer):
+            return self._constant(f"{layer.name}/bias", bias)
+        scale = np.asarray(input_scale * weight.scale)
+        limit = np.iinfo(np.int32).max
+        codes = np.clip(np.rint(bias.astype(np.float64) / scale), -limit, limit).astype(np.int32)
+        zero_point = np.zeros(scale.shape, np.int32)
+        return self._dequantize(
+            f"{layer.name}/bias", QuantizedWeight(codes, scale, zero_point, max(bias.ndim - 1, 0), 0)
+        )
+
+    def _dequantize(self, name: str, weight: QuantizedWeight) -> str:
+        op = ops.Dequantize.of(weight.format, weight.axis, weight.block_size)
+        codes = self._constant(f"{name}/codes", weight.codes)
+        return self._add(op, f"{name}/dequantized", codes, *self._store(name, weight.scale, weight.zero_point))
 
     def _add(self, op: Op, name: str, *inputs: str, output: str | None = None) -> str:
         return self.builder.add(op, *inputs, name=self.builder.fresh(name), output=output)
@@ -86,129 +178,14 @@ class _Emitter:
     def _constant(self, name: str, value: np.ndarray) -> str:
         return self.builder.constant(value, self.builder.fresh(name))
 
-    def _store(self, name: str, parameters: Parameters) -> tuple[str, str]:
-        return self._constant(f"{name}/scale", parameters[0]), self._constant(f"{name}/zero_point", parameters[1])
+    def _store(self, name: str, scale: np.ndarray, zero_point: np.ndarray) -> tuple[str, str]:
+        return self._constant(f"{name}/scale", scale), self._constant(f"{name}/zero_point", zero_point)
 
-    def _site_parameters(self, tensor: str) -> tuple[str, str]:
-        group = self.plan.sites[tensor].group
-        if group not in self.parameters:
-            self.parameters[group] = self._store(group, self.plan.parameters(tensor))
-        return self.parameters[group]
 
-    def _round_trip(self, name: str, source: str, parameters: tuple[str, str], output: str | None = None) -> str:
-        if source in self.graph.constants:
-            value, scale, zero_point = (self.builder.constants[x] for x in (source, *parameters))
-            codes = self._constant(f"{name}/codes", numerics.quantize(value, scale, zero_point))
-        else:
-            codes = self._add(
-                ops.Quantize(), f"{name}/quantize", source, *parameters, output=self.builder.fresh(f"{name}/codes")
-            )
-        output = output or self.builder.fresh(f"{name}/dequantized")
-        return self._add(ops.Dequantize(), f"{name}/dequantize", codes, *parameters, output=output)
+def _are_equal(first: QuantizedWeight, second: QuantizedWeight) -> bool:
+    """Whether two roundings of one float weight have the same format and parameters."""
 
-    def _quantize_site(self, name: str, source: str) -> None:
-        output = name if self.plan.sites[name].exclusive else None
-        self.dequantized[name] = self._round_trip(name, source, self._site_parameters(name), output)
+    def parameters(weight: QuantizedWeight) -> tuple[object, ...]:
+        return weight.format, weight.axis, weight.block_size, weight.scale.tobytes(), weight.zero_point.tobytes()
 
-    def _quantize_at_run_time(self, name: str) -> str:
-        if name not in self.dynamic:
-            outputs = [self.builder.fresh(f"{name}/{part}") for part in ("codes", "scale", "zero_point")]
-            self.builder.add_node(
-                ops.DynamicQuantize(), name, name=self.builder.fresh(f"{name}/quantize"), outputs=outputs
-            )
-            self.dynamic[name] = self._add(ops.Dequantize(), f"{name}/dequantized", *outputs)
-        return self.dynamic[name]
-
-    def _absorb(self, clamp: Node) -> bool:
-        """Leaves a ReLU or Clip out if the Quantize after it saturates within its bounds."""
-        scale, zero_point = self.plan.parameters(clamp.output)
-        low, high = (np.array(self.plan.sites[clamp.output].format.bounds) - float(zero_point)) * float(scale)
-        rule, slack = clamp.op.ranges, 1e-6 * (high - low)
-        if low < rule.low - slack or high > rule.high + slack:
-            return False
-        self._quantize_site(clamp.output, clamp.inputs[0])
-        return True
-
-    def _follows_kernel(self, clamp: Node) -> bool:
-        producer = self.graph.producer(clamp.inputs[0])
-        has_kernels = self.plan.sites[clamp.output].format.dtype in self.plan.target.code_types
-        if not has_kernels or producer is None or producer.name not in self.plan.readers:
-            return False
-        return clamp.inputs[0] not in self.plan.sites
-
-    def _weight(self, layer: Node, index: int, weight: QuantizedWeight) -> str:
-        source = layer.inputs[index]
-        key = (source, weight.scale.tobytes() + weight.zero_point.dtype.name.encode(), weight.axis, weight.block_size)
-        if key not in self.weights:
-            is_only = not any(Slot(layer.name, other) in self.plan.weights for other in range(index))
-            self.weights[key] = self._dequantize(f"{layer.name}/weight{'' if is_only else index}", weight)
-        return self.weights[key]
-
-    def _dequantize(self, name: str, weight: QuantizedWeight) -> str:
-        inputs = self._constant(f"{name}/codes", weight.codes), *self._store(name, (weight.scale, weight.zero_point))
-        return self._add(ops.Dequantize(weight.axis, weight.block_size), f"{name}/dequantized", *inputs)
-
-    def _bias(self, layer: Node) -> str:
-        weight, input_scale = self.plan.weights[Slot(layer.name, 1)], self.plan.input_scale(layer)
-        bias = np.asarray(self.plan.bias(layer))
-        # A grouped transposed convolution has fewer scales than outputs.
-        fits_scales = weight.scale.size in (1, bias.size) and not weight.block_size and weight.codes.itemsize == 1
-        if input_scale is None or not fits_scales or isinstance(layer.op, ops.MatMul):
-            return self._constant(f"{layer.name}/bias", bias)
-        return self._int32_bias(layer.name, bias, input_scale * weight.scale)
-
-    def _int32_bias(self, layer: str, bias: np.ndarray, scale: np.ndarray) -> str:
-        limit = np.iinfo(np.int32).max
-        codes = np.clip(np.rint(bias.astype(np.float64) / scale), -limit, limit).astype(np.int32)
-        scale = np.asarray(scale)
-        return self._dequantize(f"{layer}/bias", QuantizedWeight(codes, scale, np.zeros(scale.shape, np.int32), 0, 0))
-
-    def _gate_fits_kernels(self, node: Node) -> bool:
-        if node.name not in self.plan.readers:
-            return False
-        format = self.plan.sites[node.inputs[0]].format
-        is_plain_silu = isinstance(node.op, ops.Silu)
-        return (
-            format.dtype in self.plan.target.code_types
-            and not format.symmetric
-            and (is_plain_silu or self._layout(node) is not None)
-        )
-
-    def _layout(self, node: Node) -> Layout | None:
-        """The layout of the convolution whose output an activation reads."""
-        producer = self.graph.producer(node.inputs[0])
-        if producer is None or not isinstance(producer.op, ops.Conv):
-            return None
-        return producer.op.layout
-
-    def _gate(self, node: Node, x: str) -> str:
-        """The gate of a SiLU or hard-swish, computed by integer kernels."""
-        name, format = f"{node.name}/gate", self.plan.sites[node.inputs[0]].format
-        if isinstance(plain(node.op), ops.HardSwish):
-            gate = self._scale_channels(node, x, 1 / 6, 1 / 2)
-        else:
-            if isinstance(node.op, Rescaled):
-                x = self._fixed_range(
-                    f"{name}/input", self._scale_channels(node, x, 1, 0), -GATE_REACH, GATE_REACH, format
-                )
-            gate = self._add(ops.Sigmoid(), f"{name}/sigmoid", x)
-        # For a hard-swish, this Quantize is also the clip.
-        return self._fixed_range(name, gate, 0, 1, format)
-
-    def _fixed_range(self, name: str, source: str, low: float, high: float, format: Format) -> str:
-        return self._round_trip(name, source, self._store(name, scale_and_zero_point(low, high, format)))
-
-    def _scale_channels(self, node: Node, x: str, slope: float, shift: float) -> str:
-        """`x` with its equalization undone, times `slope` plus `shift`, as a depthwise 1×1 convolution.
-
-        Unlike a Mul's constant, its factors lose nothing to quantization, and its kernel is faster.
-        """
-        descriptor, name = self.builder.descriptors[x], f"{node.name}/gate/scaling"
-        conv = ops.Conv(layout=self._layout(node) or "channels_first")
-        channels = descriptor.shape[conv.channel_axis]
-        factors = self.graph.constants[node.inputs[1]].ravel() if isinstance(node.op, Rescaled) else np.ones(channels)
-        scale, axis = (factors * slope / GATE_WEIGHT).astype(np.float32), conv.weight_order(descriptor.ndim)[0]
-        codes = np.full([channels if other == axis else 1 for other in range(descriptor.ndim)], GATE_WEIGHT, np.int8)
-        weight = self._dequantize(f"{name}/weight", QuantizedWeight(codes, scale, np.zeros(channels, np.int8), axis, 0))
-        bias = self._int32_bias(name, np.full(channels, shift), self.plan.parameters(node.inputs[0])[0] * scale)
-        return self._add(replace(conv, group=channels), name, x, weight, bias)
+    return parameters(first) == parameters(second)

@@ -33,3 +33,11 @@ def window_shifts(steps: Array, axis: int) -> Array:
     """The middle of each weight's window, in steps of its scale. Partners' shifts cancel."""
     partners = steps.take(np.arange(steps.shape[axis]) ^ 1, axis)
     return ((steps - partners) / 2).round().clip(-LARGEST_SHIFT, LARGEST_SHIFT)
+
+
+def is_depthwise(layer: Node, shape: tuple[int, ...]) -> bool:
+    """Whether a layer with a weight of this shape has one filter for each channel. Its kernel adds no pairs."""
+    if not isinstance(layer.op, ops.Conv):
+        return False
+    outputs, inputs, *_ = (shape[axis] for axis in layer.op.weight_order(len(shape)))
+    return inputs == 1 < outputs == layer.op.group

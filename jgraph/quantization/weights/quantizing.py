@@ -1,57 +1,70 @@
-"""Quantizes weights: chooses their format and scales, rounds them, and corrects the bias."""
+"""Quantizes weights: rounds them by the recipe's method, picks the best clipping, and corrects the bias."""
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from jgraph import ops
-from jgraph.ir import Node, QuantizedWeight
-from jgraph.numerics import Format, scale_and_zero_point
-from jgraph.numerics.parameters import spread
+from jgraph.errors import RecipeError
+from jgraph.ir import Node
+from jgraph.ir.weights import QuantizedWeight
 from jgraph.progress import track
 from jgraph.quantization.calibration.moments import ROWS_PER_COLUMN, Matrices, Moments
-from jgraph.quantization.placement.placer import has_weight_kernel
+from jgraph.quantization.calibration.probing import Probe
+from jgraph.quantization.placement.kernels import is_linear_layer
 from jgraph.quantization.plan import Correction, Plan, Slot
 from jgraph.quantization.preparation import weight_slots
-from jgraph.quantization.weights.pairs import LARGEST_SHIFT, pair_means, paired_axis, window_shifts
-from jgraph.quantization.weights.rounding import Compensator, damp, snapper
+from jgraph.quantization.settings import Rounding, setting_text
+from jgraph.quantization.weights.rounding import Covariance, WeightMatrices, round_compensated, round_to_nearest
+from jgraph.quantization.weights.scales import Parameters, WeightGrid, choose
 
-# Below 6 bits it pays to clip the largest weights. These are the shares of the full range to try.
-CLIPPINGS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
-# A bias may take half of int32, which leaves the other half to the products.
-LARGEST_BIAS = 2**30
+METHODS: dict[str, Rounding] = {
+    "nearest": round_to_nearest,
+    "compensated": round_compensated,
+    "refined": round_compensated,
+}
 
 
 def quantize_weights(plan: Plan, moments: Mapping[str, tuple[Matrices, Moments]] | None = None) -> Plan:
-    """The plan with the weights that it lacks: by compensation where there are `moments`."""
-    axes, moments = dict(weight_slots(plan.graph)), moments or {}
-    todo = [slot for slot in axes if slot not in plan.weights and plan.settings[slot.node].weight_format]
-    weights, corrections = dict(plan.weights), dict(plan.corrections)
+    """The plan with the weights that it lacks. They are fitted to the data where there are `moments`."""
+    moments = moments or {}
+    slots = (slot for slot, _ in weight_slots(plan.graph))
+    todo = [slot for slot in slots if slot not in plan.weights and plan.settings[slot.node].weight_format]
+    shared = {table: tie for table, tie in plan.ties.items() if table in todo and _can_share(plan, table, tie.layer)}
+    todo = [slot for slot in todo if slot not in shared]
+    weights = dict(plan.weights)
+    corrections = dict(plan.corrections)
     for slot in track(todo, "Rounding weights", len(todo)):
         if slot.node in moments:
-            weights[slot], correction = compensate(plan, slot, *moments[slot.node])
-            corrections |= {slot.node: correction} if correction else {}
+            weights[slot], correction = fit_layer(plan, slot, *moments[slot.node])
+            if correction:
+                corrections[slot.node] = correction
         else:
-            weights[slot] = _Grid.of(plan, slot).round_to_nearest()
+            weights[slot] = _round_without_data(plan, slot)
+    for table, tie in shared.items():
+        weights[table] = weights[tie.layer].transposed() if tie.transposed else weights[tie.layer]
     return replace(plan, weights=weights, corrections=corrections)
 
 
 def compensable_layers(plan: Plan) -> list[Node]:
     """The layers whose rounding should be fitted to data. A weight that several layers share is not."""
     uses = Counter(name for node in plan.graph.nodes for name in node.inputs)
+    tied = {tie.layer.node for tie in plan.ties.values()}
     return [
         node
         for node in plan.graph.nodes
-        if has_weight_kernel(plan.graph, plan.target, node)
+        if is_linear_layer(plan.graph, node)
+        and not isinstance(node.op, ops.ConvTranspose)
         and uses[node.inputs[1]] == 1
+        and node.name not in tied
         and plan.settings[node.name].weight_format
         and plan.settings[node.name].rounding != "nearest"
     ]
 
 
-def compensate(
+def fit_layer(
     plan: Plan, slot: Slot, matrices: Matrices, moments: Moments
 ) -> tuple[QuantizedWeight, Correction | None]:
     """A layer's weight and bias, fitted so that its output is as near the float model's as they can make it.
@@ -61,165 +74,105 @@ def compensate(
     layer = plan.graph.node(slot.node)
     # A bias can take up the mean error, which leaves the weights only the variance to care for.
     has_bias = plan.bias_slot(layer) is not None
-    means, (covariance, *drift) = moments.result(centred=has_bias)
-    np.einsum("gkk->gk", covariance)[:] += damp(covariance, means[0], moments.count)
-    compensator, grid = Compensator(covariance), _Grid.of(plan, slot)
-    original = target = matrices.stack(grid.weight)
+    means, (products, *drift) = moments.result(centred=has_bias)
+    covariance = Covariance(products, means[0], moments.count)
+    grid = WeightGrid.of(plan, slot)
     if drift:
         # Takes out the part of that error that follows the input, as far as these rows can tell it from noise.
         # Its mean stays: in a trained network, that offsets what noise adds to the mean of a ReLU.
-        trust = moments.count / (moments.count + ROWS_PER_COLUMN * original.shape[1])
-        target = original - np.float32(trust) * compensator.solve(drift[0])
-        grid = replace(grid, weight=matrices.unstack(target))
-    best = grid.round_by(compensator, matrices, target)
+        trust = moments.count / (moments.count + ROWS_PER_COLUMN * products.shape[1])
+        grid = replace(grid, weight=grid.weight - matrices.unstack(np.float32(trust) * covariance.solve(drift[0])))
+    weight = _round(grid, grid.candidates(), _method(plan, slot), matrices, covariance)
     if not has_bias:
-        return best, None
-    rounded = matrices.stack(best.dequantize())
-    for_weights = means[0][:, None] @ (original - rounded)
-    for_input = -np.broadcast_to(moments.mean_rounding, means[0].shape)[:, None] @ rounded
-    return best, Correction(*(matrices.per_output(x[:, 0]).astype(np.float32) for x in (for_weights, for_input)))
+        return weight, None
+    original = replace(grid, weight=plan.graph.constants[layer.inputs[slot.input]])
+    return weight, _bias_correction(original, weight, matrices, means[0], moments.mean_rounding)
 
 
-@dataclass(frozen=True)
-class _Grid:
-    """A weight and the constraints on its scales.
+def _can_share(plan: Plan, table: Slot, layer: Slot) -> bool:
+    """Whether no rule or range sets a table apart from the layer that it is tied to."""
 
-    Attributes:
-        axis: The axis of the scales or the blocks, or None for one scale.
-        smallest_scale: What keeps the bias within int32.
-        one_zero_point: Whether all channels must share a zero point.
-        pair_axis: If not None, `format` bounds only the means of pairs of weights along this axis.
-    """
+    def demands(slot: Slot) -> tuple[object, ...]:
+        settings = plan.settings[slot.node]
+        return settings.weight_format, settings.granularity, settings.weight_block_size
 
-    weight: np.ndarray
-    format: Format
-    axis: int | None
-    block_size: int
-    smallest_scale: np.ndarray
-    one_zero_point: bool
-    pair_axis: int | None
+    return demands(table) == demands(layer) and plan.weight_ranges.get(table) in (None, plan.weight_ranges.get(layer))
 
-    @classmethod
-    def of(cls, plan: Plan, slot: Slot) -> "_Grid":
-        layer, settings, target = plan.graph.node(slot.node), plan.settings[slot.node], plan.target
-        weight = plan.graph.constants[layer.inputs[slot.input]]
-        format = settings.weight_format or Format()
-        axis: int | None = (layer.op.weight_axis(slot.input, weight.ndim) or 0) % weight.ndim
-        site = plan.sites[layer.inputs[0]] if slot.node in plan.readers and slot.input == 1 else None
-        on_kernel = slot.node in plan.dynamic or (site is not None and site.format.dtype in target.code_types)
-        saturates = on_kernel and format.dtype == "int8" and not (site and _is_depthwise(layer, weight.shape))
-        pair_axis = None
-        if saturates and format.bits > target.weight_pair_bits:
-            format = replace(format, bits=target.weight_pair_bits)
-            if format.symmetric and settings.granularity != "block":
-                pair_axis = paired_axis(layer, weight.shape)
-        block_size = 0
-        if settings.granularity == "tensor":
-            axis = None
-        elif settings.granularity == "block" and weight.ndim > 1:
-            along = max((other for other in range(weight.ndim) if other != axis), key=weight.shape.__getitem__)
-            if weight.shape[along] > settings.block_size:
-                axis, block_size = along, settings.block_size
-        bias, smallest = plan.bias(layer), np.zeros(())
-        if site and bias is not None and not block_size and not isinstance(layer.op, ops.MatMul):
-            smallest = np.abs(bias, dtype=np.float64) / (LARGEST_BIAS * plan.parameters(layer.inputs[0])[0].item())
-        smallest = smallest if axis is not None and smallest.size == weight.shape[axis] else smallest.max()
-        return cls(weight, format, axis, block_size, smallest, on_kernel and target.one_weight_zero_point, pair_axis)
 
-    def round_to_nearest(self) -> QuantizedWeight:
-        return self._with_codes(*self._parameters(1.0))
+def _method(plan: Plan, slot: Slot) -> Rounding:
+    rounding = plan.settings[slot.node].rounding
+    return METHODS[rounding] if isinstance(rounding, str) else rounding
 
-    def round_by(self, compensator: Compensator, matrices: Matrices, target: np.ndarray) -> QuantizedWeight:
-        """Compensated rounding, with the clipping that suits each channel or block."""
-        clippings = CLIPPINGS if self.format.bits < 6 else (1.0,)
-        if self.block_size:
-            candidates = [self._closest([self._parameters(share) for share in clippings[:4]])]
-        else:
-            candidates = [self._parameters(share) for share in clippings]
-        results = []
-        for scale, zero_point in candidates:
-            shifts = self._shifts(scale)
-            steps, middles = matrices.stack(self._spread(scale)), matrices.stack(self._spread(zero_point) - shifts)
-            codes, loss = compensator.round(target, steps, middles, self.format)
-            results.append((matrices.unstack(codes) + shifts, loss))
-        if len(results) == 1:
-            return self._with_codes(*candidates[0], results[0][0])
-        losses = np.array([self._merge(matrices.per_output(loss)) for _, loss in results])
-        choice = losses.argmin(0)
-        scale, zero_point = (np.choose(choice, [x.astype(np.float32) for x in options]) for options in zip(*candidates))
-        codes = np.choose(self._spread(choice).astype(int), [codes for codes, _ in results])
-        return self._with_codes(scale, zero_point, codes)
 
-    def _merge(self, losses: np.ndarray) -> np.ndarray:
-        return losses.sum() if self.axis is None else losses
+def _round_without_data(plan: Plan, slot: Slot) -> QuantizedWeight:
+    grid = WeightGrid.of(plan, slot)
+    order = (grid.output_axis, *(axis for axis in range(grid.weight.ndim) if axis != grid.output_axis))
+    matrices = Matrices(Probe(slot.node, 0, 0), grid.weight.shape, order, groups=1, blocks=1)
+    return _round(grid, [grid.parameters()], _method(plan, slot), matrices, None)
 
-    def _closest(self, candidates: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-        """For each block, the parameters under which nearest rounding errs least."""
-        errors = [
-            self._reduce(np.add, np.square(self._with_codes(*pair).dequantize() - self.weight)) for pair in candidates
-        ]
-        choice = np.argmin(errors, axis=0)
-        scale, zero_point = (np.choose(choice, [x.astype(np.float32) for x in options]) for options in zip(*candidates))
-        return scale, zero_point
 
-    def _reduce(self, function: np.ufunc, values: np.ndarray) -> np.ndarray:
-        """One value for each scale."""
-        if self.block_size and self.axis is not None:
-            return function.reduceat(values, np.arange(0, values.shape[self.axis], self.block_size), self.axis)
-        return function.reduce(values, tuple(axis for axis in range(values.ndim) if axis != self.axis))
-
-    def _parameters(self, share: float) -> tuple[np.ndarray, np.ndarray]:
-        bounded = self.weight
-        if self.pair_axis is not None:
-            limit = self.format.bounds[1]
-            bounded = np.maximum(
-                abs(pair_means(bounded, self.pair_axis)), abs(bounded) * limit / (limit + LARGEST_SHIFT)
+def _round(
+    grid: WeightGrid, candidates: list[Parameters], method: Rounding, matrices: Matrices, covariance: Covariance | None
+) -> QuantizedWeight:
+    """The weight, rounded with whichever candidate gives each output channel the least error."""
+    codes = np.empty((len(candidates), *grid.weight.shape), grid.stored_format.storage)
+    errors = np.zeros((len(candidates), grid.weight.shape[grid.output_axis]))
+    for channels in _parts(grid, matrices):
+        part = grid.part(channels)
+        layout = replace(matrices, shape=part.weight.shape)
+        weight = layout.stack(part.weight)
+        for index, candidate in enumerate(candidates):
+            parameters = grid.parameters_of_part(candidate, channels)
+            scale, least, greatest = (
+                _stack(layout, x) for x in (part.spread(parameters.scale), *part.step_bounds(parameters))
             )
-        low, high = (
-            share * self._reduce(function, bounded).astype(np.float64) for function in (np.minimum, np.maximum)
+            steps = _checked_steps(method, WeightMatrices(weight, scale, least, greatest, grid.format, covariance))
+            codes[index][grid.index(channels)] = part.codes(layout.unstack(steps), parameters)
+            if covariance and len(candidates) > 1:
+                errors[index, channels] = layout.per_output(covariance.output_error(weight - steps * scale))
+    if len(candidates) == 1:
+        return grid.quantized(codes[0], candidates[0])
+    choice = (errors.sum(1) if grid.axis is None else errors).argmin(0)
+    # NumPy cannot choose among the types below 8 bits, but it can among their bytes.
+    chosen = np.choose(grid.spread(choice), codes.view(np.uint8)).view(codes.dtype)
+    return grid.quantized(chosen, choose(choice, candidates))
+
+
+def _parts(grid: WeightGrid, matrices: Matrices) -> list[slice]:
+    return list(grid.parts()) if matrices.groups == 1 else [slice(None)]
+
+
+def _stack(matrices: Matrices, values: np.ndarray) -> np.ndarray:
+    """Values that broadcast against a weight, as its matrices, without a copy for each input if they are all alike."""
+    outputs = matrices.shape[matrices.order[0]]
+    if values.size == 1:
+        return values.reshape(1, 1, 1)
+    if values.size == outputs == values.shape[matrices.order[0]]:
+        return np.repeat(values.reshape(matrices.groups, 1, -1), matrices.blocks, axis=0)
+    return matrices.stack(values)
+
+
+def _checked_steps(method: Rounding, layer: WeightMatrices) -> np.ndarray:
+    steps = np.asarray(method(layer), np.float32)
+    if steps.shape != layer.weight.shape or not np.isfinite(steps).all():
+        raise RecipeError(
+            f"the rounding method {setting_text(method)!r} must return finite steps of shape {layer.weight.shape}. "
+            f"It returned {'NaN or infinity' if steps.shape == layer.weight.shape else f'shape {steps.shape}'}."
         )
-        # A channel of zeros takes any scale, and a small one keeps its bias precise.
-        low, high = (
-            np.minimum(low, 0),
-            np.maximum(high, 1e-6 * max(high.max(), -low.min(), 1e-6) * ((low == 0) & (high == 0))),
-        )
-        scale, zero_point = scale_and_zero_point(low, high, self.format)
-        if self.one_zero_point and not self.format.symmetric and scale.size > 1:
-            least, greatest = self.format.bounds
-            middle = np.clip(np.rint(np.median(zero_point.astype(int))), least + 1, greatest - 1)
-            middle = np.clip(middle, *np.rint(np.interp([0.25, 0.75], [0, 1], [least, greatest])))
-            scale, zero_point = (
-                np.maximum(low / (least - middle), high / (greatest - middle)),
-                np.full(scale.shape, middle),
-            )
-        return np.asarray(np.maximum(scale, self.smallest_scale), np.float32), zero_point
-
-    def _shifts(self, scale: np.ndarray) -> np.ndarray:
-        if self.pair_axis is None:
-            return np.zeros((), np.float32)
-        return window_shifts(self.weight / self._spread(scale), self.pair_axis)
-
-    def _spread(self, parameter: np.ndarray) -> np.ndarray:
-        return spread(np.asarray(parameter, np.float32), self.weight.shape, self.axis, self.block_size)
-
-    def _with_codes(
-        self, scale: np.ndarray, zero_point: np.ndarray, codes: np.ndarray | None = None
-    ) -> QuantizedWeight:
-        if codes is None:
-            shifts = self._shifts(scale)
-            codes = snapper(self.format)(self.weight / self._spread(scale), self._spread(zero_point) - shifts) + shifts
-        storage = self.format.storage
-        return QuantizedWeight(
-            np.ascontiguousarray(codes).astype(storage),
-            np.asarray(scale),
-            np.asarray(zero_point).astype(storage),
-            self.axis or 0,
-            self.block_size,
-        )
+    return layer.nearest(steps)
 
 
-def _is_depthwise(layer: Node, shape: tuple[int, ...]) -> bool:
-    if not isinstance(layer.op, ops.Conv):
-        return False
-    outputs, inputs, *_ = (shape[axis] for axis in layer.op.weight_order(len(shape)))
-    return inputs == 1 < outputs == layer.op.group
+def _bias_correction(
+    grid: WeightGrid, weight: QuantizedWeight, matrices: Matrices, mean: np.ndarray, mean_rounding: np.ndarray | float
+) -> Correction:
+    """`mean` is that of the layer's inputs, and `mean_rounding` what quantizing them adds to it."""
+    for_weights, for_input = [], []
+    for channels in _parts(grid, matrices):
+        exact = grid.part(channels).weight
+        layout = replace(matrices, shape=exact.shape)
+        scale, zero_point = grid.parameters_of_part(Parameters(weight.scale, weight.zero_point), channels)
+        part = replace(weight, codes=weight.codes[grid.index(channels)], scale=scale, zero_point=zero_point)
+        rounded = layout.stack(part.dequantize())
+        for_weights.append(layout.per_output((mean[:, None] @ (layout.stack(exact) - rounded))[:, 0]))
+        for_input.append(layout.per_output((-np.broadcast_to(mean_rounding, mean.shape)[:, None] @ rounded)[:, 0]))
+    return Correction(*(np.concatenate(parts).astype(np.float32) for parts in (for_weights, for_input)))

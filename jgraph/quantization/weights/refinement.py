@@ -94,7 +94,7 @@ def _with_weights(plan: Plan) -> Graph:
                 shape = plan.graph.descriptors[layer.output].shape
                 zeros = np.zeros(shape[output_channel_axis(layer, len(shape))], np.float32)
                 bias = zeros if (found := unrounded.bias(layer)) is None else found
-                name = draft.declare(f"{layer.name}/bias", Descriptor(bias.shape, bias.dtype))
+                name = draft.describe(f"{layer.name}/bias", Descriptor(bias.shape, bias.dtype))
                 draft.constants[name] = bias
                 node = replace(node, inputs=(*node.inputs[:index], name, *node.inputs[index + 1 :]))
         draft.append(node)

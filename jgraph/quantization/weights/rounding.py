@@ -1,87 +1,157 @@
-"""Error-compensating rounding: each weight makes up for the rounding of those before it.
+"""Ways to round a layer's weights. Each is a function from `WeightMatrices` to steps, and so is a user's own.
 
-This is GPTQ (Frantar et al., 2023) in the form of LDLQ (Chee et al., 2023), which needs one Cholesky factorization
-and no inverse. Weights come as [matrix, column, output], and covariances as [matrix, column, column].
+Compensated rounding lets each weight make up for the rounding of those before it. It is GPTQ (Frantar et al., 2023) in
+the form of LDLQ (Chee et al., 2023), which needs one Cholesky factorization and no inverse.
 """
 
-from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import scipy.linalg
 
 from jgraph.numerics import Format
+from jgraph.numerics.grids import nearest_value
 
-BLOCK = 64
-# How far a covariance is shrunk toward its diagonal: always, and for each column per row that it was measured on.
-DAMPING, DAMPING_PER_COLUMN = 0.01, 0.25
-
-
-def damp(covariance: np.ndarray, means: np.ndarray, rows: int) -> np.ndarray:
-    """The amount to add to the diagonal, so that the covariance is invertible and does not overfit its rows."""
-    variance = np.maximum(np.einsum("gkk->gk", covariance), 0)
-    share = DAMPING + DAMPING_PER_COLUMN * variance.shape[1] / rows
-    # The second term covers a column that never varied, and the third what float32 lost in subtracting the means.
-    added = share * variance + share * 0.1 * variance.mean(1, keepdims=True) + 1e-4 * means**2
-    return np.where(added.max(1, keepdims=True) > 1e-30, added + 1e-6 * added.max(1, keepdims=True), 1).astype(
-        np.float32
-    )
+# Rows are rounded in runs of this many, so that the error of all earlier runs arrives in one matrix product.
+RUN = 64
+# How far a covariance is shrunk toward its diagonal: always, and for each input per sample that it was measured on.
+DAMPING = 0.01
+DAMPING_PER_INPUT = 0.25
 
 
-class Compensator:
-    """Rounds weights so as to minimize the error of the layer's output, for one damped covariance."""
+class Covariance:
+    """The covariance of a layer's inputs, damped so that it is invertible and does not overfit its samples.
 
-    def __init__(self, covariance: np.ndarray) -> None:
-        # Columns that matter most go first, while there are many left to make up for them.
-        self.order = np.argsort(-np.einsum("gkk->gk", covariance), axis=1, kind="stable")
-        self.matrix = np.arange(len(covariance))[:, None]
-        factors = [_cholesky(one[order[::-1]][:, order[::-1]]) for one, order in zip(covariance, self.order)]
-        # The error of `e` is |root @ e|², with `root` lower triangular.
-        self.root = np.ascontiguousarray(np.stack(factors)[:, ::-1, ::-1].transpose(0, 2, 1))
+    Attributes:
+        matrix: The damped covariance, as [matrix, input, input].
+    """
 
-    def round(
-        self, weight: np.ndarray, scale: np.ndarray, zero_point: np.ndarray, format: Format
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Codes as floats, and the squared error of each [matrix, output], which nearest rounding never beats."""
-        weight, scale, zero_point = (x[self.matrix, self.order] for x in (weight, scale, zero_point))
-        snap = snapper(format)
-        diagonal = np.einsum("gkk->gk", self.root)[:, :, None]
-        feedback = self.root / diagonal
-        codes, error, residue = np.empty_like(weight), np.empty_like(weight), np.empty_like(weight)
-        for start in range(0, weight.shape[1], BLOCK):
-            block = slice(start, start + BLOCK)
-            carried = weight[:, block] + feedback[:, block, :start] @ error[:, :start]
-            for k in range(start, start + carried.shape[1]):
-                wanted = carried[:, k - start] + (feedback[:, k : k + 1, start:k] @ error[:, start:k])[:, 0]
-                codes[:, k] = snap(wanted / scale[:, k], zero_point[:, k])
-                value = (codes[:, k] - zero_point[:, k]) * scale[:, k]
-                error[:, k], residue[:, k] = weight[:, k] - value, wanted - value
-        loss = np.square(residue * diagonal).sum(1)
-        nearest = snap(weight / scale, zero_point)
-        nearest_loss = np.square(self.root @ (weight - (nearest - zero_point) * scale)).sum(1)
-        codes = np.where((nearest_loss < loss)[:, None], nearest, codes)
-        return codes[self.matrix, np.argsort(self.order, axis=1)], np.minimum(loss, nearest_loss)
+    def __init__(self, matrix: np.ndarray, means: np.ndarray, samples: int) -> None:
+        self.matrix = matrix
+        diagonal = np.einsum("gkk->gk", matrix)
+        variance = np.maximum(diagonal, 0)
+        share = DAMPING + DAMPING_PER_INPUT * variance.shape[1] / samples
+        # The second term covers an input that never varied, and the third what float32 lost in subtracting the means.
+        added = share * variance + share * 0.1 * variance.mean(1, keepdims=True) + 1e-4 * means**2
+        largest = added.max(1, keepdims=True)
+        diagonal += np.where(largest > 1e-30, added + 1e-6 * largest, 1).astype(np.float32)
+        # Inputs that matter most go first, while there are many left to make up for them.
+        self._order = np.argsort(-diagonal, axis=1, kind="stable")
+
+    @cached_property
+    def root(self) -> np.ndarray:
+        """The lower triangular matrices for which a sorted weight error `e` causes the output error `|root @ e|²`."""
+        root = np.empty_like(self.matrix)
+        for index, order in enumerate(self._order[:, ::-1]):
+            root[index] = _cholesky(self.matrix[index][order][:, order])[::-1, ::-1].T
+        return root
+
+    def sorted(self, rows: np.ndarray) -> np.ndarray:
+        """An array of [matrix, input, output], with the inputs of most variance first."""
+        return rows if rows.shape[1] == 1 else rows[np.arange(len(rows))[:, None], self._order]
+
+    def unsorted(self, rows: np.ndarray) -> np.ndarray:
+        """The reverse of `sorted`."""
+        return rows[np.arange(len(rows))[:, None], np.argsort(self._order, axis=1)]
+
+    def output_error(self, weight_error: np.ndarray) -> np.ndarray:
+        """The mean squared error that a change of the weights causes, as [matrix, output]."""
+        return np.square(self.root @ self.sorted(weight_error)).sum(1)
 
     def solve(self, right: np.ndarray) -> np.ndarray:
         """The inverse of the covariance times `right`."""
         # Reversed, `root` is the upper Cholesky factor of the reversed covariance.
-        pairs = zip(self.root[:, ::-1, ::-1], right[self.matrix, self.order][:, ::-1])
+        pairs = zip(self.root[:, ::-1, ::-1], self.sorted(right)[:, ::-1])
         solved = np.stack([scipy.linalg.cho_solve((root, False), one, check_finite=False) for root, one in pairs])
-        return solved[:, ::-1][self.matrix, np.argsort(self.order, axis=1)]
+        return self.unsorted(solved[:, ::-1])
 
 
-def snapper(format: Format) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """A function from steps and zero points to the nearest codes, as floats."""
-    least, greatest = format.bounds
-    if format.is_float:
-        return lambda steps, _: steps.clip(least, greatest).astype(format.storage).astype(np.float32)
-    # A symmetric 8-bit weight leaves out -128, which some kernels cannot negate.
-    least += format.symmetric and format.bits > 4
-    return lambda steps, zero_point: np.minimum(np.maximum(np.rint(steps) + zero_point, least), greatest)
+@dataclass(frozen=True)
+class WeightMatrices:
+    """What a rounding method gets: a layer's weight as a stack of dense matrices, [matrix, input, output].
+
+    A convolution has a matrix for each group. A wide layer comes in several matrices, and in several calls. The
+    method returns steps of that shape, such as `steps` itself, and each then goes to the nearest one that is allowed.
+
+    Attributes:
+        weight: The real values.
+        scale: Each weight's scale. Like `least` and `greatest`, it broadcasts against the weights.
+        least: The lowest step that each weight may take.
+        greatest: The highest.
+        format: The format of the codes.
+        covariance: That of the layer's inputs. None without data, and for a table that is looked up.
+
+    Example:
+        >>> import numpy as np
+        >>> def stochastic(layer):
+        ...     return np.floor(layer.steps + np.random.default_rng(0).random(layer.weight.shape))
+        >>> one = np.ones((1, 1, 1), np.float32)
+        >>> layer = WeightMatrices(np.full((1, 100, 1), 0.3, np.float32), one, -8 * one, 7 * one, Format("int4"))
+        >>> np.unique(stochastic(layer)).tolist()
+        [0.0, 1.0]
+    """
+
+    weight: np.ndarray
+    scale: np.ndarray
+    least: np.ndarray
+    greatest: np.ndarray
+    format: Format
+    covariance: Covariance | None = None
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The weights in units of their scales."""
+        return self.weight / self.scale
+
+    def nearest(self, steps: np.ndarray, row: int | slice = slice(None)) -> np.ndarray:
+        """The nearest allowed steps: of all the weights, or as [matrix, output] of those of one input."""
+        least, greatest = (_row(bound, row) for bound in (self.least, self.greatest))
+        return nearest_value(np.minimum(np.maximum(steps, least), greatest), self.format)
+
+
+def round_to_nearest(layer: WeightMatrices) -> np.ndarray:
+    """Each weight's nearest step."""
+    return layer.nearest(layer.steps)
+
+
+def round_compensated(layer: WeightMatrices) -> np.ndarray:
+    """Steps that keep the layer's output close. No output gets more error than nearest rounding would give it."""
+    covariance = layer.covariance
+    if covariance is None:
+        return round_to_nearest(layer)
+    arrays = {name: covariance.sorted(getattr(layer, name)) for name in ("weight", "scale", "least", "greatest")}
+    layer = replace(layer, **arrays)
+    weight, root = layer.weight, covariance.root
+    diagonal = np.einsum("gkk->gk", root)[:, :, None]
+    steps = np.empty_like(weight)
+    error = np.empty_like(weight)
+    # Each row's distance from what the errors before it asked of it. Weighted, these make up the output's error.
+    residue = np.empty_like(weight)
+    for start in range(0, weight.shape[1], RUN):
+        run = slice(start, start + RUN)
+        feedback = root[:, run, : start + RUN] / diagonal[:, run]
+        carried = weight[:, run] + feedback[:, :, :start] @ error[:, :start]
+        for offset, row in enumerate(range(start, start + carried.shape[1])):
+            wanted = carried[:, offset] + (feedback[:, offset : offset + 1, start:row] @ error[:, start:row])[:, 0]
+            scale = _row(layer.scale, row)
+            steps[:, row] = layer.nearest(wanted / scale, row)
+            value = steps[:, row] * scale
+            error[:, row] = weight[:, row] - value
+            residue[:, row] = wanted - value
+    loss = np.square(residue * diagonal).sum(1)
+    nearest = round_to_nearest(layer)
+    nearest_loss = np.square(root @ (weight - nearest * layer.scale)).sum(1)
+    return covariance.unsorted(np.where((nearest_loss < loss)[:, None], nearest, steps))
+
+
+def _row(values: np.ndarray, row: int | slice) -> np.ndarray:
+    """One input's part of an array that may be the same for all inputs."""
+    return values[:, 0 if values.shape[1] == 1 and isinstance(row, int) else row]
 
 
 def _cholesky(matrix: np.ndarray) -> np.ndarray:
-    return (
-        scipy.linalg.cholesky(matrix, lower=True, check_finite=False)
-        if len(matrix) > BLOCK
-        else np.linalg.cholesky(matrix)
-    )
+    # SciPy's is faster for a large matrix, and NumPy's for each of a depthwise layer's many small ones.
+    if len(matrix) > RUN:
+        return scipy.linalg.cholesky(matrix, lower=True, check_finite=False)
+    return np.linalg.cholesky(matrix)

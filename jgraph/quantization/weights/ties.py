@@ -1,0 +1,30 @@
+"""Finds embedding tables that are also a layer's weight, as in most small language models.
+
+Exporters often write the layer a transposed copy, so ties are found by value and not by name.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from jgraph import ops
+from jgraph.ir import Graph
+from jgraph.quantization.plan import Slot, Tie
+
+
+def find_ties(graph: Graph, weights: Iterable[tuple[Slot, int]]) -> dict[Slot, Tie]:
+    """The tie of each table that has one. `weights` are the graph's, with the axes of their output channels."""
+    tables, layers = [], []
+    for slot, axis in weights:
+        node = graph.node(slot.node)
+        value = graph.constants[node.inputs[slot.input]]
+        if value.ndim == 2 and isinstance(node.op, ops.Gather | ops.Gemm | ops.MatMul):
+            (tables if isinstance(node.op, ops.Gather) else layers).append((slot, axis, np.moveaxis(value, axis, 0)))
+    ties = {}
+    for table, table_axis, rows in tables:
+        for layer, layer_axis, channels in layers:
+            # The first row rules out nearly every pair at no cost.
+            if rows.shape == channels.shape and np.array_equal(rows[0], channels[0]) and np.array_equal(rows, channels):
+                ties[table] = Tie(layer, transposed=table_axis != layer_axis)
+                break
+    return ties
