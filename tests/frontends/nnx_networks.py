@@ -2,11 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-import pytest
+from flax import nnx
 
 from tests.frontends.networks import randomized
-
-nnx = pytest.importorskip("flax.nnx", reason="NNX does not import with this JAX", exc_type=ImportError)
 
 
 class ResidualBlock(nnx.Module):
