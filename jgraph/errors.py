@@ -7,7 +7,16 @@ from types import ModuleType
 
 
 class Error(Exception):
-    """The base of everything that a user can get wrong."""
+    """The base of everything that a user can get wrong. Its message names the cause, and what to do.
+
+    Example:
+        >>> import jgraph as jg
+        >>> try:
+        ...     jg.load("missing.onnx")
+        ... except jg.Error as error:
+        ...     print(type(error).__name__)
+        FileError
+    """
 
 
 class GraphError(Error):
@@ -20,6 +29,10 @@ class ShapeError(GraphError):
 
 class UnsupportedError(Error):
     """The request is valid, but jgraph or the target cannot serve it."""
+
+
+class MissingPackageError(UnsupportedError):
+    """An optional dependency is not installed."""
 
 
 class FileError(Error):
@@ -50,4 +63,4 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
         return importlib.import_module(module)
     except ImportError as error:
         package = package or module.partition(".")[0]
-        raise UnsupportedError(f"{purpose} needs {package}: pip install {package}") from error
+        raise MissingPackageError(f"{purpose} needs {package}: pip install {package}") from error

@@ -38,8 +38,19 @@ class Bytes(int):
         return f"{int(self)} B"
 
 
+class Seconds(float):
+    """A time that shows in µs, ms or s."""
+
+    def __str__(self) -> str:
+        rounded = float(f"{self:.3g}")
+        for unit, size in (("s", 1.0), ("ms", 1e-3)):
+            if rounded >= size:
+                return f"{rounded / size:,g} {unit}"
+        return f"{rounded * 1e6:g} µs"
+
+
 def printable(text: object) -> str:
-    """The text with control characters spelled out, so that a name from a file cannot drive a terminal."""
+    """The text with control characters escaped, so that a name from a file cannot drive a terminal."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
@@ -59,7 +70,7 @@ def show(value: Any) -> str:
     """A cell's value as text."""
     if value is None:
         return ""
-    if isinstance(value, Percent | Decibels | Bytes | bool) or not isinstance(value, Real):
+    if isinstance(value, Percent | Decibels | Bytes | Seconds | bool) or not isinstance(value, Real):
         return printable(value)
     return f"{value:,}" if isinstance(value, Integral) else f"{float(value) + 0.0:.4g}"
 
@@ -83,7 +94,8 @@ class Table:
         grid = [list(map(show, row)) for row in (self.columns, *self.rows[:limit])]
         widths = [max(map(cell_len, column)) for column in zip(*grid)]
         grid.insert(1, ["-" * width for width in widths])
-        numeric, lines = self.numeric, [printable(self.title)]
+        numeric = self.numeric
+        lines = [printable(self.title)]
         for row in grid:
             gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths)]
             cells = [gap + cell if right else cell + gap for cell, gap, right in zip(row, gaps, numeric)]
