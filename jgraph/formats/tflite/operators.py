@@ -25,7 +25,7 @@ LAYERS = (ops.Conv, ops.ConvTranspose, ops.Gemm, ops.MatMul)
 # Ops that copy codes. They are integer operators only if all their codes have the same scale and zero point.
 MOVERS = (
     *(ops.Reshape, ops.Flatten, ops.Squeeze, ops.Unsqueeze, ops.Transpose, ops.Expand, ops.Tile),
-    *(ops.Slice, ops.Split, ops.Pad, ops.Gather, ops.GatherND, ops.Where),
+    *(ops.Slice, ops.Split, ops.Pad, ops.Gather, ops.GatherND, ops.Where, ops.DepthToSpace, ops.SpaceToDepth),
     *(ops.MaxPool, ops.GlobalMaxPool, ops.ReduceMax, ops.ReduceMin, ops.Max, ops.Min),
 )
 
@@ -126,7 +126,7 @@ def is_rsqrt(graph: Graph, node: Node) -> bool:
 
 
 def _integer(graph: Graph, node: Node) -> Operator | None:
-    bias_add, activation, operands = _fused(graph, node)
+    bias_add, activation, operands = fused_nodes(graph, node)
     if isinstance(node.op, ops.Quantize) or is_rsqrt(graph, node):
         floats = [0]
     elif isinstance(node.op, (*ARITHMETIC, *MOVERS, *SEARCHES)):
@@ -166,7 +166,7 @@ def _dynamic(graph: Graph, node: Node) -> Operator | None:
         return None
     if not weight or weight.inputs[0] not in graph.constants:
         return None
-    bias_add, activation, operands = _fused(graph, node)
+    bias_add, activation, operands = fused_nodes(graph, node)
     sources = (None, weight, None)[: len(operands)]
     inputs = (quantizer.inputs[0], weight.inputs[0], *operands[2:])
     return Operator(
@@ -175,12 +175,12 @@ def _dynamic(graph: Graph, node: Node) -> Operator | None:
 
 
 def _plain(graph: Graph, node: Node) -> Operator:
-    bias_add, activation, operands = _fused(graph, node)
+    bias_add, activation, operands = fused_nodes(graph, node)
     outputs = (activation or bias_add or node).outputs
     return Operator(node, "plain", (None,) * len(operands), bias_add, activation, (), operands, outputs)
 
 
-def _fused(graph: Graph, node: Node) -> tuple[Node | None, Node | None, tuple[str, ...]]:
+def fused_nodes(graph: Graph, node: Node) -> tuple[Node | None, Node | None, tuple[str, ...]]:
     """The Add of a bias and the activation that fuse into a node, and the node's inputs with that bias."""
     fuses = isinstance(node.op, _FUSES_ACTIVATION) or is_fully_connected(graph, node)
     if not fuses or not is_float(graph.descriptors[node.output].dtype):

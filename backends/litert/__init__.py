@@ -1,0 +1,51 @@
+"""LiteRT: its default interpreter for phones, and tflite-micro for microcontrollers and NPUs."""
+
+import functools
+
+from jgraph.backends.litert import decompose, export, kernels, legalize
+from jgraph.formats.tflite import writing
+from jgraph.targets import DYNAMIC, FLOAT, Costs, Signature, Target, WeightConstraint
+
+_WEIGHTS = WeightConstraint(symmetric=True, narrow_range=True)
+_DEFAULTS = {"activations": "int8"}
+_PRESETS = {"w8a16": {"symmetric_activations": True}}
+_ANY_GRANULARITY = ("tensor", "channel", "block")
+
+LITERT = Target(
+    name="litert",
+    kernels=kernels.LITERT_KERNELS,
+    movers=kernels.MOVER_NAMES,
+    defaults=_DEFAULTS,
+    presets={**_PRESETS, "w8a8-dynamic": {"dynamic": "token"}},
+    formats=(
+        *kernels.STATIC_LAYER,
+        Signature(DYNAMIC, ("int8", "int4"), _ANY_GRANULARITY),
+        Signature(FLOAT, ("int8", "int4", "uint8", "uint4"), _ANY_GRANULARITY),
+    ),
+    weights=_WEIGHTS,
+    # XNNPACK converts at the speed of memory, but has no kernels for 16 bits, and LiteRT's own are plain loops.
+    costs=Costs(conversion=40, wide_product=100),
+    decompose=(decompose.for_litert,),
+    unsupported=writing.faults,
+    legalize=legalize.passes(kernels.LITERT_KERNELS, micro=False),
+    writers={".tflite": export.write, ".cc": export.write},
+    footprint=export.footprint,
+)
+
+LITERT_MICRO = Target(
+    name="litert-micro",
+    kernels=kernels.MICRO_KERNELS,
+    movers=kernels.MOVER_NAMES,
+    defaults=_DEFAULTS,
+    presets=_PRESETS,
+    formats=(*kernels.MICRO_LAYER, Signature(FLOAT)),
+    integer_only=True,
+    weights=_WEIGHTS,
+    # Memory is on the chip, and 16 bits take two passes of an 8-bit multiplier.
+    costs=Costs(memory=4, conversion=10, wide_product=2),
+    decompose=(decompose.for_micro,),
+    unsupported=functools.partial(writing.faults, missing_operators=kernels.NOT_IN_MICRO),
+    legalize=legalize.passes(kernels.MICRO_KERNELS, micro=True),
+    writers={".tflite": export.write, ".cc": export.write},
+    footprint=export.footprint,
+)

@@ -1,0 +1,58 @@
+"""Rewrites a quantized graph until each of its Dequantize, op, Quantize groups is an operator that the runtime has.
+
+The writer and integer mode both start from the result, so every step that changes a value belongs here.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from jgraph.backends.litert import decompose
+from jgraph.backends.litert.legalize import activations, codes, dynamic, groups
+from jgraph.formats.tflite.operators import is_as_read
+from jgraph.ir import Graph
+from jgraph.passes.gates import lower_gates
+from jgraph.passes.standard_formats import to_standard_formats
+from jgraph.targets import Kernel
+
+Pass = Callable[[Graph], Graph]
+
+
+def passes(kernels: Mapping[str, Kernel], micro: bool) -> tuple[Pass, ...]:
+    """The rewrites for a runtime with these kernels, in order."""
+    rewrites: list[Pass] = [
+        to_standard_formats,
+        codes.split_fake_quant,
+        codes.to_signed_codes,
+        codes.transpose_stored_weights,
+        codes.requantize_tables,
+        functools.partial(lower_gates, kernels=kernels),
+        functools.partial(dynamic.use_hybrid_kernels, kernels=kernels),
+        activations.separate_clamps,
+        functools.partial(activations.build_composite_ops, kernels=kernels),
+        codes.move_codes,
+        functools.partial(groups.fit_to_kernels, kernels=kernels),
+    ]
+    if micro:
+        rewrites += [decompose.without_missing_operators, codes.dequantize_float_weights]
+    return tuple(map(_everywhere, rewrites))
+
+
+def _everywhere(rewrite: Pass) -> Pass:
+    """A rewrite that reaches into subgraphs, and leaves alone the operators that were read from a quantized file."""
+
+    def apply(graph: Graph) -> Graph:
+        if is_as_read(graph) or not _is_typed(graph):
+            return graph
+        nodes = [
+            replace(node, op=node.op.with_subgraphs([*map(apply, node.op.subgraphs)])) if node.op.subgraphs else node
+            for node in graph.nodes
+        ]
+        return rewrite(replace(graph, nodes=tuple(nodes)))
+
+    return apply
+
+
+def _is_typed(graph: Graph) -> bool:
+    """A branch that does not fit the example shapes has no descriptors, and never reaches a file."""
+    return all(name in graph.descriptors for node in graph.nodes for name in node.outputs)

@@ -1,0 +1,227 @@
+"""Rewrites of how codes are stored and moved, and the helpers that all of legalization's rules share."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jgraph import numerics, ops
+from jgraph.formats.tflite.operators import MOVERS, operators
+from jgraph.ir import Graph, GraphBuilder, Node
+from jgraph.ir.evaluator import fold
+from jgraph.ir.range_rules import SameAsInput
+from jgraph.numerics import Format
+from jgraph.passes.rewrite import Rule, rewrite
+
+_SIGNED_TYPES = {"uint2": "int4", "int2": "int4", "uint4": "int4", "uint8": "int8", "uint16": "int16"}
+
+
+class Grid(NamedTuple):
+    """The single scale and zero point of a tensor's codes."""
+
+    scale: float
+    zero_point: int
+    dtype: str
+
+    @classmethod
+    def of(cls, graph: Graph | GraphBuilder, node: Node | None) -> "Grid | None":
+        """The grid of a Quantize or Dequantize; None for any other node, or if it has not one constant scale."""
+        if node is None or not isinstance(node.op, ops.Quantize | ops.Dequantize):
+            return None
+        scale, zero_point = (graph.constants.get(name) for name in node.inputs[1:])
+        if scale is None or zero_point is None or scale.size > 1 or Format.of(zero_point.dtype).is_float:
+            return None
+        return cls(float(scale.item()), int(zero_point.item()), zero_point.dtype.name)
+
+    @classmethod
+    def covering(cls, low: float, high: float, dtype: str) -> "Grid":
+        """The grid for a range. Kernels on 16 bits take no zero point."""
+        scale, zero_point = numerics.scale_and_zero_point(low, high, Format(dtype, symmetric=dtype == "int16"))
+        return cls(float(scale), int(zero_point), dtype)
+
+    @property
+    def range(self) -> tuple[float, float]:
+        low, high = Format(self.dtype).bounds
+        return (low - self.zero_point) * self.scale, (high - self.zero_point) * self.scale
+
+
+def on_grid(builder: GraphBuilder, owner: str, x: str | float, grid: Grid, output: str | None = None) -> str:
+    """Adds the Quantize and Dequantize that round a tensor or a number to a grid. A constant is rounded now."""
+    scale, zero_point = np.array(grid.scale, np.float32), np.array(grid.zero_point, grid.dtype)
+    value = constant_value(builder, x) if isinstance(x, str) else np.array(x, np.float32)
+    if value is None:
+        assert isinstance(x, str)
+        codes: str | np.ndarray = builder.add_step(owner, ops.Quantize(), x, scale, zero_point)
+    else:
+        codes = np.asarray(numerics.quantize(value, scale, zero_point))
+    return builder.add_step(owner, ops.Dequantize(), codes, scale, zero_point, output=output)
+
+
+def constant_value(graph: Graph | GraphBuilder, tensor: str) -> np.ndarray | None:
+    """The values of a constant, or of the Dequantize of one; otherwise None."""
+    source = stored_weight(graph, tensor)
+    if source:
+        return fold(source.op, [graph.constants[name] for name in source.inputs])[0]
+    return graph.constants.get(tensor)
+
+
+def stored_weight(graph: Graph | GraphBuilder, tensor: str) -> Node | None:
+    """The Dequantize that writes a tensor from constants, if one does."""
+    source = graph.producer(tensor)
+    if source and isinstance(source.op, ops.Dequantize) and all(name in graph.constants for name in source.inputs):
+        return source
+    return None
+
+
+def input_grid(graph: Graph | GraphBuilder, tensor: str) -> Grid | None:
+    """The grid of the Dequantize that writes a tensor, if one does."""
+    source = graph.producer(tensor)
+    return Grid.of(graph, source) if source and isinstance(source.op, ops.Dequantize) else None
+
+
+def output_grid(graph: Graph, tensor: str) -> Grid | None:
+    """The grid of the Quantize that alone reads a tensor, if one does."""
+    reader = graph.sole_consumer(tensor)
+    return Grid.of(graph, reader) if reader and isinstance(reader.op, ops.Quantize) else None
+
+
+def rewrite_where(graph: Graph, matches: Callable[[Node], object], rule: Rule) -> Graph:
+    """Applies a rule to the nodes that match. If none does, the graph is not even copied."""
+    matched = {node.name for node in graph.nodes if matches(node)}
+    if not matched:
+        return graph
+    return rewrite(graph, lambda builder, node: node.name in matched and rule(builder, node))
+
+
+def split_fake_quant(graph: Graph) -> Graph:
+    """FakeQuant is a Quantize and a Dequantize."""
+
+    def split(builder: GraphBuilder, node: Node) -> Node:
+        x, *parameters = node.inputs
+        quantize = ops.Quantize(**vars(node.op))
+        if all(name in builder.constants for name in node.inputs):
+            codes = builder.constant(fold(quantize, [builder.constants[name] for name in node.inputs])[0])
+        else:
+            codes = builder.add_step(node.name, quantize, x, *parameters)
+        return builder.append(replace(node, op=ops.Dequantize(**vars(node.op)), inputs=(codes, *parameters)))
+
+    return rewrite_where(graph, lambda node: isinstance(node.op, ops.FakeQuant), split)
+
+
+def to_signed_codes(graph: Graph) -> Graph:
+    """Shifts unsigned codes to the signed ones that the kernels take, and centres 16-bit ones on zero."""
+
+    def is_foreign(node: Node) -> bool:
+        if not isinstance(node.op, ops.Quantize | ops.Dequantize) or node.inputs[2] not in graph.constants:
+            return False
+        zero_point = graph.constants[node.inputs[2]]
+        if stored_weight(graph, node.output):
+            return zero_point.dtype.name in _SIGNED_TYPES
+        # Only codes that go straight from a Quantize to Dequantizes can change their type unnoticed.
+        codes = node.output if isinstance(node.op, ops.Quantize) else node.inputs[0]
+        grid = Grid.of(graph, graph.producer(codes))
+        if not grid or codes in graph.outputs or any(Grid.of(graph, each) != grid for each in graph.consumers(codes)):
+            return False
+        return grid.dtype in ("uint8", "uint16") or (grid.dtype == "int16" and grid.zero_point != 0)
+
+    def shift(builder: GraphBuilder, node: Node) -> Node:
+        x, scale, zero_point = (graph.constants.get(name, name) for name in node.inputs)
+        assert isinstance(zero_point, np.ndarray)
+        grid = Grid.of(graph, node)
+        if grid and zero_point.itemsize == 2 and not stored_weight(graph, node.output):
+            scale = np.array(Grid.covering(*grid.range, "int16").scale, np.float32)
+            zero_point = np.zeros((), np.int16)
+        else:
+            x = _signed(x) if isinstance(x, np.ndarray) else x
+            zero_point = _signed(zero_point)
+        return builder.add_node(node.op, x, scale, zero_point, name=node.name, outputs=node.outputs)
+
+    return rewrite_where(graph, is_foreign, shift)
+
+
+def _signed(codes: np.ndarray) -> np.ndarray:
+    low, high = Format.of(codes.dtype).bounds
+    return np.asarray(codes.astype(np.int32) - int(low + high + 1) // 2).astype(_SIGNED_TYPES[codes.dtype.name])
+
+
+def transpose_stored_weights(graph: Graph) -> Graph:
+    """Transposes a weight's codes in place of its values, so that a layer can share an embedding's codes."""
+
+    def transpose(builder: GraphBuilder, node: Node) -> Node:
+        source = stored_weight(graph, node.inputs[0])
+        assert source and isinstance(source.op, ops.Dequantize) and isinstance(node.op, ops.Transpose)
+        permutation = [axis % len(node.op.perm) for axis in node.op.perm]
+        codes, *parameters = (graph.constants[name] for name in source.inputs)
+        parameters = [each.transpose(permutation) if source.op.block_size else each for each in parameters]
+        op = replace(source.op, axis=permutation.index(source.op.axis % codes.ndim))
+        return builder.add_node(op, codes.transpose(permutation), *parameters, name=node.name, outputs=node.outputs)
+
+    def matches(node: Node) -> bool:
+        return isinstance(node.op, ops.Transpose) and stored_weight(graph, node.inputs[0]) is not None
+
+    return rewrite_where(graph, matches, transpose)
+
+
+def requantize_tables(graph: Graph) -> Graph:
+    """Stores an embedding on the grid that its rows are quantized to, so that a lookup only copies codes."""
+
+    def matches(node: Node) -> bool:
+        if not isinstance(node.op, ops.Gather) or not (grid := output_grid(graph, node.output)):
+            return False
+        table = node.inputs[0]
+        source = stored_weight(graph, table)
+        if source and graph.descriptors[source.inputs[0]].dtype.name == "int4":
+            return False  # It would double in size.
+        is_constant = source is not None or table in graph.constants
+        return is_constant and graph.sole_consumer(table) is node and input_grid(graph, table) != grid
+
+    def requantize(builder: GraphBuilder, node: Node) -> Node:
+        grid = output_grid(graph, node.output)
+        assert grid
+        return builder.append(replace(node, inputs=(on_grid(builder, node.name, node.inputs[0], grid), node.inputs[1])))
+
+    return rewrite_where(graph, matches, requantize)
+
+
+def move_codes(graph: Graph) -> Graph:
+    """Puts the results of an op that only moves values back on its input's grid, so that it runs on the codes."""
+
+    def matches(node: Node) -> bool:
+        if not isinstance(node.op, (*MOVERS, ops.Identity, ops.Resize)) or stored_weight(graph, node.inputs[0]):
+            return False
+        filler = constant_value(graph, node.inputs[2]) if node.input(2) else np.zeros(())
+        pads_with_zero = isinstance(node.op, ops.Pad) and filler is not None and not filler.any()
+        if not pads_with_zero and not isinstance(node.op.ranges, SameAsInput):
+            return False
+        grid = input_grid(graph, node.inputs[0])
+        has_value = isinstance(node.op, ops.Pad) and bool(node.input(2))
+        used = [name for name in node.outputs if graph.consumers(name) or name in graph.outputs]
+        return grid is not None and (has_value or any(output_grid(graph, name) != grid for name in used))
+
+    def requantize(builder: GraphBuilder, node: Node) -> bool:
+        grid = input_grid(graph, node.inputs[0])
+        assert grid
+        inputs = (*node.inputs[:2], "", *node.inputs[3:]) if isinstance(node.op, ops.Pad) else node.inputs
+        moved = [builder.fresh(f"{name}/moved") for name in node.outputs]
+        builder.add_node(node.op, *inputs, name=node.name, outputs=moved)
+        for source, name in zip(moved, node.outputs):
+            on_grid(builder, node.name, source, grid, name)
+        return True
+
+    # Each sweep takes the codes one op further along a chain of moves.
+    while (moved := rewrite_where(graph, matches, requantize)) is not graph:
+        graph = moved
+    return graph
+
+
+def dequantize_float_weights(graph: Graph) -> Graph:
+    """Stores as floats the weights that a float operator reads. tflite-micro's DEQUANTIZE ignores channels' scales."""
+    alone = {operator.node.name for operator in operators(graph) if stored_weight(graph, operator.node.output)}
+
+    def dequantize(builder: GraphBuilder, node: Node) -> str:
+        value = constant_value(graph, node.output)
+        assert value is not None
+        return builder.constant(value, node.output)
+
+    return rewrite_where(graph, lambda node: node.name in alone, dequantize)

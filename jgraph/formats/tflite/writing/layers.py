@@ -1,0 +1,287 @@
+"""Writes convolutions, matrix products, pools and resizing. LiteRT's kernels take images with their channels last."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jgraph import ops
+from jgraph.errors import UnsupportedError
+from jgraph.formats.tflite.operators import Operator, is_depthwise, is_fully_connected
+from jgraph.formats.tflite.schema import FUSED_ACTIVATIONS
+from jgraph.formats.tflite.writing.model import FlatTensor, integers
+from jgraph.formats.tflite.writing.translator import Translator
+from jgraph.formats.tflite.writing.views import Order
+from jgraph.formats.tflite.writing.windows import (
+    is_native_average_pool,
+    is_plain_conv_transpose,
+    is_same,
+    pool_fault,
+    pool_window,
+    resize_kernel,
+    same_padding,
+)
+from jgraph.ir.evaluator import fold
+from jgraph.numerics import Quantization
+from jgraph.ops.windows import Spatial, Window
+
+Padding = Sequence[tuple[int, int]]
+
+
+def fused_activation(operator: Operator) -> str:
+    """The schema's name for the activation that an operator applies to its result."""
+    activation = operator.activation.op if operator.activation else None
+    return next((name for name, op in FUSED_ACTIVATIONS.items() if op == activation), "NONE")
+
+
+def write_conv(t: Translator, operator: Operator, op: ops.Conv) -> None:
+    x_name, weight_name = operator.inputs[:2]
+    ndim = len(t.shape(x_name))
+    outputs_axis, inputs_axis, *kernel_axes = op.weight_order(ndim)
+    outputs, inputs, *kernel = t.shape(weight_name, op.weight_order(ndim))
+    window = _two_dimensional(op.window(t.shape(x_name), kernel))
+    x, padding = _padded(t, _read_images(t, x_name, op), window)
+    options = {"padding": padding, "fusedActivationFunction": fused_activation(operator)}
+    for axis, stride, dilation in zip("WHD", reversed(window.strides), reversed(window.dilations)):
+        options |= {f"stride{axis}": stride, f"dilation{axis}Factor": dilation}  # type: ignore[dict-item]
+    if ndim > 4:
+        if ndim > 5 or op.group > 1:
+            raise UnsupportedError("it has more than three spatial axes, or three and groups")
+        code, weight = "CONV_3D", t.read(weight_name, (*kernel_axes, inputs_axis, outputs_axis))
+    elif is_depthwise(t.graph, operator.node):
+        code = "DEPTHWISE_CONV_2D"
+        weight = t.read(weight_name, (inputs_axis, *kernel_axes, outputs_axis), (1, *window.kernel, outputs))
+        # LiteRT ignores this field, but tflite-micro computes wrong values without it.
+        options["depthMultiplier"] = outputs // op.group  # type: ignore[assignment]
+    else:
+        code = "CONV_2D"
+        weight = t.read(weight_name, (outputs_axis, *kernel_axes, inputs_axis), (outputs, *window.kernel, inputs))
+    bias = _bias(t, operator) or _zero_bias(x, weight, outputs)
+    t.emit(code, [x, weight, bias], _image_result(t, operator, op), **options)
+
+
+def write_conv_transpose(t: Translator, operator: Operator, op: ops.ConvTranspose) -> None:
+    x_name, weight_name = operator.inputs[:2]
+    ndim = len(t.shape(x_name))
+    if ndim > 4:
+        raise UnsupportedError("it has more than two spatial axes")
+    inputs_axis, outputs_axis, *kernel_axes = op.weight_order(ndim)
+    inputs, outputs, *kernel = t.shape(weight_name, op.weight_order(ndim))
+    window = _two_dimensional(op.window(t.shape(x_name), kernel))
+    x = _read_images(t, x_name, op)
+    order, shape = (outputs_axis, *kernel_axes, inputs_axis), (outputs, *window.kernel, inputs)
+    if is_plain_conv_transpose(op, window):
+        weight = t.read(weight_name, order, shape)
+    elif t.is_constant(weight_name) and operator.kind == "plain":
+        weight = FlatTensor.constant(_dense_kernel(t.values(weight_name).transpose(order).reshape(shape), op, window))
+    else:
+        raise UnsupportedError("with groups or dilation its weight must be a constant")
+    bias = _bias(t, operator) or _zero_bias(x, weight, weight.shape[0])
+    y = _image_result(t, operator, op)
+    padding = "SAME"
+    if same_padding(y.shape[1:3], replace(window, output=x.shape[1:3])) != list(window.padding) or not all(
+        size * stride == length for size, stride, length in zip(x.shape[1:3], window.strides, y.shape[1:3])
+    ):
+        # Compute all that the windows reach, and leave it to whoever reads the result to cut the edges off.
+        padding = "VALID"
+        edges = zip(window.padding, window.output)
+        sizes = [before + length + max(after, 0) for (before, after), length in edges]
+        kept = [slice(before, before + length) for (before, _), length in zip(window.padding, window.output)]
+        y = y.like([y.shape[0], *sizes, y.shape[3]])
+        view, name = t.mover.view(y, y.shape, (0, 1, 2, 3)), operator.outputs[0]
+        image_order = _channels_last(op, ndim)
+        positions = view.positions[:, kept[0], kept[1]].reshape(t.shape(name, image_order))
+        t.views[name] = replace(view.moved(positions.transpose(np.argsort(image_order))), order=image_order)
+    t.emit(
+        "TRANSPOSE_CONV",
+        [integers(y.shape), weight, x, bias],
+        y,
+        padding=padding,
+        strideH=window.strides[0],
+        strideW=window.strides[1],
+        fusedActivationFunction=fused_activation(operator),
+    )
+
+
+def write_product(t: Translator, operator: Operator, op: ops.Gemm | ops.MatMul) -> None:
+    if is_fully_connected(t.graph, operator.node):
+        _write_fully_connected(t, operator, isinstance(op, ops.Gemm) and op.transB)
+    else:
+        _write_batch_matmul(t, operator)
+
+
+def write_pool(t: Translator, operator: Operator, op: ops.MaxPool | ops.AveragePool) -> None:
+    name = operator.inputs[0]
+    if fault := pool_fault(t.graph, operator.node):
+        raise UnsupportedError(fault)
+    window = _two_dimensional(pool_window(op, t.shape(name)))
+    x, y = _read_images(t, name, op), _image_result(t, operator, op)
+    activation = fused_activation(operator)
+    options = dict(zip(("filterHeight", "filterWidth", "strideH", "strideW"), (*window.kernel, *window.strides)))
+    if isinstance(op, ops.MaxPool):
+        x, padding = _padded(t, x, window, _lowest(t, x))
+        t.emit("MAX_POOL_2D", [x], y, padding=padding, fusedActivationFunction=activation, **options)
+    elif is_native_average_pool(op, t.shape(name)):
+        x, padding = _padded(t, x, window)
+        t.emit("AVERAGE_POOL_2D", [x], y, padding=padding, fusedActivationFunction=activation, **options)
+    else:
+        # Zeros join every average. A factor for each position then corrects for those that should not have counted.
+        x = _pad(t, x, window.padding)
+        factors = (math.prod(window.kernel) / op.counts(t.shape(name))).astype(np.float32).reshape(*y.shape[1:3], 1)
+        options |= {"padding": "VALID"}  # type: ignore[dict-item]
+        if (factors == 1).all():
+            t.emit("AVERAGE_POOL_2D", [x], y, fusedActivationFunction=activation, **options)
+        else:
+            averages = t.emit("AVERAGE_POOL_2D", [x], y.like(y.shape), **options)
+            t.emit("MUL", [averages, FlatTensor.constant(factors)], y, fusedActivationFunction=activation)
+
+
+def write_resize(t: Translator, operator: Operator, op: ops.Resize) -> None:
+    name, result = operator.inputs[0], operator.outputs[0]
+    if kernel := resize_kernel(t.graph, operator.node):
+        code, order, options = kernel
+        x, y = t.read(name, order), t.result(result, order)
+        t.emit(code, [x, integers(y.shape[1:3])], y, **options)
+    elif op.coordinate_transformation_mode == "tf_crop_and_resize":
+        raise UnsupportedError("it crops")
+    else:
+        # Every other interpolation has become a matrix product by now, so this one only picks values.
+        view = t.view(name)
+        (positions,) = fold(op, [view.positions, *(t.graph.constants.get(each) for each in operator.inputs[1:])])
+        t.views[result] = view.moved(positions)
+
+
+def _write_fully_connected(t: Translator, operator: Operator, weight_is_transposed: bool) -> None:
+    x_name, weight_name = operator.inputs[:2]
+    weight = t.read(weight_name, (0, 1) if weight_is_transposed else (1, 0))
+    last = len(t.shape(x_name)) - 1
+    order = (*(axis for axis in t.order(x_name) if axis != last), last)
+    view, shape = t.view(x_name), t.shape(x_name, order) if last else (1, *t.shape(x_name))
+    view = view.moved(view.positions.transpose(order))
+    columns = np.argsort(view.positions[(0,) * last], kind="stable")
+    in_blocks = weight.quantization and weight.quantization.block_size
+    codes = t.writer(weight).inputs[0] if weight_name in t.stored_weights and t.writer(weight) else weight  # type: ignore[union-attr]
+    per_output = codes and (not codes.quantization or codes.quantization.scale.size == 1 or not codes.quantization.axis)
+    can_permute = codes and codes.data is not None and codes.shape == weight.shape and per_output and not in_blocks
+    if can_permute and (np.diff(columns) != 1).any():
+        # After a Flatten of channels-first images, the weight's columns follow the order in which values are stored.
+        assert codes and codes.data is not None
+        view = view.moved(view.positions[..., columns])
+        permuted = replace(codes, data=codes.data[:, columns])
+        weight = permuted if codes is weight else t.dequantize(permuted)
+    x = t.materialize(view, shape)
+    y = t.result(operator.outputs[0], order, (*shape[:-1], weight.shape[0]))
+    t.emit(
+        "FULLY_CONNECTED",
+        [x, weight, _bias(t, operator)],
+        y,
+        fusedActivationFunction=fused_activation(operator),
+        keepNumDims=len(shape) > 2,
+        asymmetricQuantizeInputs=operator.kind == "dynamic",
+    )
+
+
+def _write_batch_matmul(t: Translator, operator: Operator) -> None:
+    a_name, b_name = operator.inputs
+    a_shape, b_shape = t.shape(a_name), t.shape(b_name)
+    if max(len(a_shape), len(b_shape)) > 5:
+        raise UnsupportedError("it has more than five axes")
+    if t.graph.descriptors[a_name].dtype.kind in "iu" and operator.kind == "plain":
+        raise UnsupportedError("it multiplies integers")
+    a = t.read(a_name, shape=a_shape if len(a_shape) > 1 else (1, *a_shape))
+    rank, order = len(b_shape), t.order(b_name)
+    # The kernel can read the second matrix transposed, as attention has its keys.
+    transposed = rank > 1 and order.index(rank - 1) < order.index(rank - 2)
+    if transposed:
+        b = t.read(b_name, (*range(rank - 2), rank - 1, rank - 2))
+    else:
+        b = t.read(b_name, shape=b_shape if rank > 1 else (*b_shape, 1))
+    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2 if transposed else -1])
+    t.emit("BATCH_MATMUL", [a, b], t.result(operator.outputs[0], shape=shape), adjY=transposed)
+
+
+def _channels_last(op: Spatial, ndim: int) -> Order:
+    return (0, *op.spatial_axes(ndim), op.channel_axis % ndim)
+
+
+def _as_images(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A batch of signals is a batch of images that are one row high."""
+    return (shape[0], 1, *shape[1:]) if len(shape) == 3 else shape
+
+
+def _read_images(t: Translator, name: str, op: Spatial) -> FlatTensor:
+    order = _channels_last(op, len(t.shape(name)))
+    return t.read(name, order, _as_images(t.shape(name, order)))
+
+
+def _image_result(t: Translator, operator: Operator, op: Spatial) -> FlatTensor:
+    name = operator.outputs[0]
+    order = _channels_last(op, len(t.shape(name)))
+    return t.result(name, order, _as_images(t.shape(name, order)))
+
+
+def _two_dimensional(window: Window) -> Window:
+    if len(window.kernel) > 1:
+        return window
+    kernel, strides, dilations = (1, *window.kernel), (1, *window.strides), (1, *window.dilations)
+    return Window(kernel, strides, dilations, ((0, 0), *window.padding), (1, *window.output))
+
+
+def _padded(t: Translator, x: FlatTensor, window: Window, value: FlatTensor | None = None) -> tuple[FlatTensor, str]:
+    """The input for a sliding window and the kind of padding, with an explicit PAD if neither kind fits."""
+    if not np.any(window.padding):
+        return x, "VALID"
+    if is_same(x.shape[1:-1], window):
+        return x, "SAME"
+    return _pad(t, x, window.padding, value), "VALID"
+
+
+def _pad(t: Translator, x: FlatTensor, padding: Padding, value: FlatTensor | None = None) -> FlatTensor:
+    widths = [(0, 0), *padding, (0, 0)]
+    if np.min(widths) < 0:
+        raise UnsupportedError("its padding is negative")
+    padded = x.like([size + sum(width) for size, width in zip(x.shape, widths)])
+    if value:
+        return t.emit("PADV2", [x, integers(widths), value], padded)
+    return t.emit("PAD", [x, integers(widths)], padded)
+
+
+def _lowest(t: Translator, x: FlatTensor) -> FlatTensor | None:
+    """What to pad with before a maximum; None if zero will do. XNNPACK pads only with zero."""
+    if x.dtype.kind == "f":
+        writer = t.writer(x)
+        activation = writer.options.get("fusedActivationFunction") if writer else None  # type: ignore[union-attr]
+        return None if activation in ("RELU", "RELU6") else FlatTensor.constant(np.array(np.finfo(x.dtype).min))
+    lowest = np.array(np.iinfo(x.dtype).min, x.dtype)
+    if x.quantization and x.quantization.zero_point.item() == lowest:
+        return None
+    return FlatTensor.constant(lowest, quantization=x.quantization)
+
+
+def _bias(t: Translator, operator: Operator) -> FlatTensor | None:
+    name = operator.inputs[2] if len(operator.inputs) > 2 else ""
+    if name in t.stored_weights:
+        return FlatTensor.constant(t.values(name).ravel(), name)
+    return t.read(name, shape=(math.prod(t.shape(name)),)) if name else None
+
+
+def _zero_bias(x: FlatTensor, weight: FlatTensor, outputs: int) -> FlatTensor:
+    """LiteRT refuses a convolution without a bias."""
+    if not x.quantization or not weight.quantization:
+        return FlatTensor.constant(np.zeros(outputs, np.float32))
+    dtype = np.int64 if x.dtype == np.int16 else np.int32
+    scale = x.quantization.scale.ravel() * weight.quantization.scale.ravel()
+    return FlatTensor.constant(np.zeros(outputs, dtype), "", Quantization(scale, np.zeros(scale.shape, dtype), 0))
+
+
+def _dense_kernel(weight: np.ndarray, op: ops.ConvTranspose, window: Window) -> np.ndarray:
+    """An [outputs of a group, height, width, inputs] kernel, with zeros in place of its groups and its dilation."""
+    outputs, height, width, inputs = weight.shape
+    reach = [(size - 1) * dilation + 1 for size, dilation in zip((height, width), window.dilations)]
+    extended = [size + max(-after, 0) for size, (_, after) in zip(reach, window.padding)]
+    dense = np.zeros((outputs * op.group, *extended, inputs), weight.dtype)
+    rows, columns = (slice(0, size, dilation) for size, dilation in zip(reach, window.dilations))
+    for group, own_inputs in enumerate(np.split(np.arange(inputs), op.group)):
+        dense[group * outputs : (group + 1) * outputs, rows, columns, own_inputs] = weight[..., own_inputs]
+    return dense

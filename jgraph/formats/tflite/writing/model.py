@@ -1,0 +1,75 @@
+"""A .tflite model in memory: a flat list of LiteRT's operators, on tensors of fixed shapes."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jgraph.numerics import Quantization
+
+
+@dataclass(eq=False)
+class FlatTensor:
+    """A tensor as the file stores it.
+
+    Attributes:
+        quantization: What its codes stand for, if it holds codes.
+        data: Its values, if it is a constant.
+        free_axes: The axes whose size follows the batch.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    quantization: Quantization | None = None
+    data: np.ndarray | None = None
+    free_axes: tuple[int, ...] = ()
+
+    @classmethod
+    def constant(cls, data: np.ndarray, name: str = "", quantization: Quantization | None = None) -> "FlatTensor":
+        return cls(name, data.shape, data.dtype, quantization, data)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def like(self, shape: tuple[int, ...] | list[int]) -> "FlatTensor":
+        """A new tensor with the same name, type and quantization."""
+        return FlatTensor(self.name, tuple(shape), self.dtype, self.quantization)
+
+
+@dataclass(eq=False)
+class FlatOperator:
+    """One of LiteRT's operators.
+
+    Attributes:
+        code: The schema's name for a builtin operator, such as "CONV_2D", or a custom operator's own name.
+        inputs: None stands for an optional input that is left out.
+        options: The fields of its options table, with enums by name. A custom operator's options are bytes.
+    """
+
+    code: str
+    inputs: list[FlatTensor | None]
+    outputs: list[FlatTensor]
+    options: Mapping[str, object] | bytes = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class FlatModel:
+    """Operators in the order in which they run, and the inputs and outputs by the model's names."""
+
+    name: str
+    inputs: dict[str, FlatTensor]
+    outputs: dict[str, FlatTensor]
+    operators: list[FlatOperator]
+
+    def tensors(self) -> list[FlatTensor]:
+        """Every tensor once: the inputs, the outputs, and then the rest in the order of their first use."""
+        used = [tensor for operator in self.operators for tensor in (*operator.inputs, *operator.outputs) if tensor]
+        return list(dict.fromkeys([*self.inputs.values(), *self.outputs.values(), *used]))
+
+
+def integers(values: object) -> FlatTensor:
+    """An int32 constant, as operators take their shapes, axes and paddings."""
+    return FlatTensor.constant(np.array(values, np.int32))

@@ -1,0 +1,298 @@
+"""Writes the ops that are not layers: arithmetic, reductions, movement, indexing and changes of type."""
+
+import dataclasses
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from jgraph import ops
+from jgraph.errors import UnsupportedError, require
+from jgraph.formats.tflite.operators import Operator, is_rsqrt
+from jgraph.formats.tflite.schema import FUSED_ACTIVATIONS, ONE_TO_ONE
+from jgraph.formats.tflite.writing.layers import fused_activation
+from jgraph.formats.tflite.writing.model import FlatOperator, FlatTensor, integers
+from jgraph.formats.tflite.writing.translator import Translator, same_quantization
+from jgraph.formats.tflite.writing.views import Order
+from jgraph.ir import Op
+from jgraph.ir.evaluator import fold
+from jgraph.ops.reductions import ArgExtreme, Reduce
+from jgraph.ops.windows import Spatial
+
+ELEMENTWISE: dict[type[Op], str] = {op: code for code, op in ONE_TO_ONE.items()} | {
+    ops.Xor: "NOT_EQUAL",
+    ops.Mod: "FLOOR_MOD",
+    ops.Cast: "CAST",
+    ops.Elu: "ELU",
+    ops.Gelu: "GELU",
+    ops.LeakyRelu: "LEAKY_RELU",
+}
+REDUCTIONS: dict[type[Op], str] = {
+    ops.ReduceMean: "MEAN",
+    ops.GlobalAveragePool: "MEAN",
+    ops.ReduceSum: "SUM",
+    ops.ReduceProd: "REDUCE_PROD",
+    ops.ReduceMax: "REDUCE_MAX",
+    ops.GlobalMaxPool: "REDUCE_MAX",
+    ops.ReduceMin: "REDUCE_MIN",
+}
+_ON_TRUTH_VALUES = {"REDUCE_MAX": "REDUCE_ANY", "REDUCE_MIN": "REDUCE_ALL"}
+# The most axes over which a kernel broadcasts.
+_BROADCAST_RANK = {"ADD": 6, "SUB": 6, "MUL": 6, "DIV": 5, "MAXIMUM": 5, "MINIMUM": 5, "SELECT_V2": 5}
+
+
+def write_move(t: Translator, operator: Operator, op: Op) -> None:
+    """An op that only picks values of its first input, by constants. Nothing is emitted until a kernel reads them."""
+    view = t.view(operator.inputs[0])
+    results = fold(op, [view.positions, *(t.graph.constants.get(name) for name in operator.inputs[1:])])
+    if isinstance(op, ops.Transpose) and len(view.order) == len(op.perm):
+        permutation = [axis % len(op.perm) for axis in op.perm]
+        view = replace(view, order=tuple(permutation.index(axis) for axis in view.order))
+    for name, positions in zip(operator.outputs, results):
+        t.views[name] = view.moved(positions)
+
+
+def write_identity(t: Translator, operator: Operator, op: Op) -> None:
+    source, result = operator.inputs[0], operator.outputs[0]
+    if source in t.stored_weights:
+        t.stored_weights[result] = t.stored_weights[source]
+    else:
+        t.views[result] = t.view(source)
+
+
+def write_dequantize(t: Translator, operator: Operator, op: ops.Dequantize) -> None:
+    codes, result = operator.inputs[0], operator.outputs[0]
+    t.note_quantization(operator.node, codes)
+    if codes in t.graph.constants:
+        t.stored_weights[result] = codes
+    else:
+        t.views[result] = replace(t.views[codes], dequantized=True)
+
+
+def write_quantize(t: Translator, operator: Operator, op: ops.Quantize) -> None:
+    source, result = operator.inputs[0], operator.outputs[0]
+    t.note_quantization(operator.node, result)
+    view = t.view(source)
+    if same_quantization(view.tensor.quantization, t.quantization[result]):
+        t.views[result] = replace(view, dequantized=False)
+    else:
+        order = t.order(source)
+        t.emit("QUANTIZE", [t.read(source, order)], t.result(result, order))
+
+
+def write_elementwise(t: Translator, operator: Operator, op: Op) -> None:
+    names, result = operator.inputs, operator.outputs[0]
+    dtype = t.graph.descriptors[names[0]].dtype
+    code, options = _elementwise_code(operator, op), {}
+    if is_rsqrt(t.graph, operator.node):
+        code, names = "RSQRT", names[:1]
+    elif isinstance(op, ops.Cast) and dtype == t.graph.descriptors[result].dtype:
+        return write_identity(t, operator, op)
+    elif isinstance(op, ops.Add | ops.Sub | ops.Mul | ops.Div):
+        options["fusedActivationFunction"] = fused_activation(operator)
+    if isinstance(op, ops.Add | ops.Sub) and dtype == np.int16:
+        options["potScaleInt16"] = False  # type: ignore[assignment]
+    elif isinstance(op, ops.LeakyRelu):
+        options["alpha"] = op.alpha  # type: ignore[assignment]
+    elif isinstance(op, ops.Gelu):
+        options["approximate"] = op.approximate == "tanh"  # type: ignore[assignment]
+    order = _shared_order(t, names, result)
+    shapes = [t.shape(name, order) for name in names]
+    is_too_long = len(order) > _BROADCAST_RANK.get(code, 4) and len(names) > 1
+    if is_too_long:
+        shapes = _merged_axes(shapes)
+    # A constant needs no leading axes of size 1, and PRELU runs fast only without them.
+    shapes = [_trimmed(shape) if t.is_constant(name) else shape for name, shape in zip(names, shapes)]
+    inputs = [t.read(name, order, shape) for name, shape in zip(names, shapes)]
+    t.emit(code, inputs, t.result(result, order, np.broadcast_shapes(*shapes)), **options)
+
+
+def write_concat(t: Translator, operator: Operator, op: ops.Concat) -> None:
+    result = operator.outputs[0]
+    names = tuple(name for name in operator.inputs if math.prod(t.shape(name))) or operator.inputs[:1]
+    order = _shared_order(t, names, result)
+    inputs = [t.read(name, order) for name in names]
+    y = t.result(result, order)
+    y.quantization = y.quantization or inputs[0].quantization
+    t.emit("CONCATENATION", inputs, y, axis=order.index(op.axis % len(order)))
+
+
+def write_pad(t: Translator, operator: Operator, op: ops.Pad) -> None:
+    name, pads, value, axes = (*operator.inputs, "", "")[:4]
+    result, shape = operator.outputs[0], t.shape(name)
+    widths = op.widths(len(shape), t.graph.constants[pads], t.graph.constants.get(axes))
+    reflects_once = op.mode == "reflect" and all(0 <= min(w) <= max(w) < size for w, size in zip(widths, shape))
+    if not np.any(np.greater(widths, 0)) or not (op.mode == "constant" or reflects_once):
+        return write_move(t, replace(operator, inputs=(name, pads, "", axes)), op)
+    view, order = t.view(name), t.order(name)
+    kept = tuple(slice(max(-before, 0), size + min(after, 0)) for (before, after), size in zip(widths, shape))
+    positions = view.positions[kept].transpose(order)
+    x = t.materialize(view.moved(positions), positions.shape)
+    added = integers(np.maximum(widths, 0)[list(order)])
+    y = t.result(result, order)
+    y.quantization = x.quantization
+    # PAD fills with the code of a real zero. That is right unless the node itself works on codes.
+    pads_raw_codes = operator.kind == "plain" and x.quantization is not None
+    if op.mode == "reflect":
+        t.emit("MIRROR_PAD", [x, added], y, mode="REFLECT")
+    elif not value and not pads_raw_codes:
+        t.emit("PAD", [x, added], y)
+    else:
+        filler = t.read(value, shape=()) if value else FlatTensor.constant(np.zeros((), x.dtype))
+        zero = x.quantization.zero_point.item() if x.quantization else 0
+        if filler.data is not None and filler.data == zero:
+            t.emit("PAD", [x, added], y)
+        else:
+            filler.quantization = x.quantization
+            t.emit("PADV2", [x, added, filler], y)
+
+
+def write_reduction(t: Translator, operator: Operator, op: Reduce | Spatial) -> None:
+    name, order = operator.inputs[0], t.order(operator.inputs[0])
+    if isinstance(op, Spatial):
+        axes, keepdims = op.spatial_axes(len(order)), True
+    else:
+        axes, keepdims = tuple(order if op.axes is None else (axis % len(order) for axis in op.axes)), op.keepdims
+    left = [axis for axis in order if keepdims or axis not in axes]
+    x = t.read(name, order)
+    y = t.result(operator.outputs[0], tuple(sorted(left).index(axis) for axis in left))
+    code = _ON_TRUTH_VALUES[REDUCTIONS[type(op)]] if x.dtype == bool else REDUCTIONS[type(op)]
+    t.emit(code, [x, integers(sorted(order.index(axis) for axis in axes))], y, keepDims=bool(keepdims))
+
+
+def write_softmax(t: Translator, operator: Operator, op: ops.Softmax | ops.LogSoftmax) -> None:
+    order = _with_axis_last(t, operator.inputs[0], op.axis)
+    x, y = t.read(operator.inputs[0], order), t.result(operator.outputs[0], order)
+    if isinstance(op, ops.Softmax):
+        t.emit("SOFTMAX", [x], y, beta=1.0)
+    else:
+        t.emit("LOG_SOFTMAX", [x], y)
+
+
+def write_search(t: Translator, operator: Operator, op: ArgExtreme) -> None:
+    name, result = operator.inputs[0], operator.outputs[0]
+    order = _with_axis_last(t, name, op.axis)
+    x, left = t.read(name, order), order[:-1]
+    y = t.result(result, order if op.keepdims else tuple(sorted(left).index(axis) for axis in left), x.shape[:-1])
+    code = "ARG_MAX" if isinstance(op, ops.ArgMax) else "ARG_MIN"
+    t.emit(code, [x, integers(len(order) - 1)], y, outputType=y.dtype.name.upper())
+
+
+def write_top_k(t: Translator, operator: Operator, op: ops.TopK) -> None:
+    order = _with_axis_last(t, operator.inputs[0], op.axis)
+    x = t.read(operator.inputs[0], order)
+    if not op.largest:
+        x = t.emit("NEG", [x], x.like(x.shape))
+    shape = t.shape(operator.outputs[0], order)
+    values, positions = x.like(shape), FlatTensor(x.name, shape, np.dtype(np.int32))
+    t.append(FlatOperator("TOPK_V2", [x, integers(shape[-1])], [values, positions]))
+    if op.largest:
+        t.views[operator.outputs[0]] = t.mover.view(values, t.shape(operator.outputs[0]), order)
+    else:
+        t.emit("NEG", [values], t.result(operator.outputs[0], order))
+    for name in operator.outputs[1:]:
+        t.emit("CAST", [positions], t.result(name, order))
+
+
+def write_cumulative_sum(t: Translator, operator: Operator, op: ops.CumSum) -> None:
+    order = t.order(operator.inputs[0])
+    inputs = [t.read(operator.inputs[0], order), integers(order.index(op.axis % len(order)))]
+    t.emit("CUMSUM", inputs, t.result(operator.outputs[0], order), exclusive=op.exclusive, reverse=op.reverse)
+
+
+def write_gather(t: Translator, operator: Operator, op: ops.Gather | ops.GatherND) -> None:
+    (table, indices), result = operator.inputs, operator.outputs[0]
+    if indices in t.graph.constants:
+        return write_move(t, operator, op)
+    if isinstance(op, ops.GatherND):
+        t.emit("GATHER_ND", [t.read(table), t.read(indices)], t.result(result))
+        return
+    axis, ids = op.axis % len(t.shape(table)), t.read(indices)
+    if axis == 0 and table in t.stored_weights and _can_look_up(t, t.stored_weights[table]):
+        # GATHER would need the whole table in float.
+        ids = _as_int32(t, t.read(indices, shape=(ids.size,)))
+        rows = t.result(result, shape=(ids.size, *t.shape(table)[1:]))
+        t.emit("EMBEDDING_LOOKUP", [ids, t.read(t.stored_weights[table])], rows)
+    else:
+        ids = ids if ids.dtype == np.int64 else _as_int32(t, ids)
+        t.emit("GATHER", [t.read(table), ids], t.result(result), axis=axis)
+
+
+def write_scatter(t: Translator, operator: Operator, op: ops.ScatterND) -> None:
+    """SCATTER_ND adds updates to zeros, so a mask has to say where they replace the tensor's own values."""
+    if op.reduction not in ("none", "add"):
+        raise UnsupportedError(f"it reduces by {op.reduction}")
+    x, indices, updates = (t.read(name) for name in operator.inputs)
+    indices, y = _as_int32(t, indices), t.result(operator.outputs[0])
+    scattered = t.emit("SCATTER_ND", [indices, updates, integers(x.shape)], x.like(x.shape))
+    if op.reduction == "add":
+        t.emit("ADD", [x, scattered], y, fusedActivationFunction="NONE")
+        return
+    marks = FlatTensor.constant(np.ones(updates.shape, bool))
+    mask = t.emit("SCATTER_ND", [indices, marks, integers(x.shape)], FlatTensor(x.name, x.shape, marks.dtype))
+    t.emit("SELECT_V2", [mask, scattered, x], y)
+
+
+def write_detections(t: Translator, operator: Operator, op: Op) -> None:
+    flexbuffers = require("flatbuffers.flexbuffers", "A .tflite file", "'jgraph[litert]'")
+    options = bytes(flexbuffers.Dumps(dataclasses.asdict(op)))
+    inputs: list[FlatTensor | None] = [
+        FlatTensor.constant(t.values(name), name) if t.is_constant(name) else t.read(name) for name in operator.inputs
+    ]
+    outputs = [t.result(name) for name in operator.outputs]
+    t.append(FlatOperator("TFLite_Detection_PostProcess", inputs, outputs, options))
+
+
+def _elementwise_code(operator: Operator, op: Op) -> str:
+    if isinstance(op, ops.Clip):
+        return next(code for code, activation in FUSED_ACTIVATIONS.items() if activation == op)
+    return ELEMENTWISE[type(op)]
+
+
+def _shared_order(t: Translator, names: tuple[str, ...], result: str) -> Order:
+    """The order in which several operands meet: that of the largest one, which then need not move."""
+    rank = len(t.shape(result))
+    computed = [name for name in names if not t.is_constant(name) and len(t.shape(name)) == rank]
+    if not computed:
+        return tuple(range(rank))
+    # Of two as large, the one that a kernel wrote in another order than the graph's is nearer to the next kernel.
+    return t.order(max(computed, key=lambda name: (math.prod(t.shape(name)), t.order(name) != tuple(range(rank)))))
+
+
+def _with_axis_last(t: Translator, name: str, axis: int) -> Order:
+    order = t.order(name)
+    axis %= len(order)
+    return (*(other for other in order if other != axis), axis)
+
+
+def _merged_axes(shapes: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Shapes of one rank, with neighbouring axes merged where every operand broadcasts along both or neither."""
+    merged: list[list[int]] = []
+    for sizes in zip(*shapes):
+        if merged and [size == 1 for size in sizes] == [size == 1 for size in merged[-1]]:
+            merged[-1] = [outer * inner for outer, inner in zip(merged[-1], sizes)]
+        elif max(sizes) > 1:
+            merged.append(list(sizes))
+    return [tuple(sizes[index] for sizes in merged) for index in range(len(shapes))]
+
+
+def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    while len(shape) > 1 and shape[0] == 1:
+        shape = shape[1:]
+    return shape
+
+
+def _as_int32(t: Translator, x: FlatTensor) -> FlatTensor:
+    return x if x.dtype == np.int32 else t.emit("CAST", [x], FlatTensor(x.name, x.shape, np.dtype(np.int32)))
+
+
+def _can_look_up(t: Translator, codes: str) -> bool:
+    """Whether EMBEDDING_LOOKUP can read a table's codes."""
+    table, quantization = t.graph.constants[codes], t.quantization[codes]
+    if table.ndim != 2 or table.dtype.name not in ("int8", "int4") or quantization.zero_point.any():
+        return False
+    if not quantization.block_size:
+        return quantization.scale.size == 1 or quantization.axis % 2 == 0
+    whole_blocks = quantization.axis % 2 == 1 and table.shape[1] % quantization.block_size == 0
+    half_scales = np.array_equal(quantization.scale, quantization.scale.astype(np.float16))
+    return table.dtype.name == "int4" and whole_blocks and half_scales

@@ -1,0 +1,173 @@
+"""Translates a graph of fixed shapes into a `FlatModel`, one operator at a time."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jgraph import ops
+from jgraph.errors import UnsupportedError
+from jgraph.formats.tflite.operators import MOVERS, Operator, operators
+from jgraph.formats.tflite.writing import layers, tensors
+from jgraph.formats.tflite.writing.model import FlatModel, FlatOperator, FlatTensor, integers
+from jgraph.formats.tflite.writing.translator import Translator, quantization_of
+from jgraph.formats.tflite.writing.views import Order
+from jgraph.ir import Graph, Op
+from jgraph.ir.range_rules import Bounded
+from jgraph.numerics import Quantization, scale_and_zero_point
+from jgraph.numerics.arrays import is_float
+from jgraph.ops.windows import Spatial
+
+_MOVES = (
+    *(ops.Reshape, ops.Flatten, ops.Squeeze, ops.Unsqueeze, ops.Transpose, ops.Expand, ops.Tile),
+    *(ops.Slice, ops.Split, ops.DepthToSpace, ops.SpaceToDepth),
+)
+
+WRITERS: dict[type[Op], Callable[[Translator, Operator, Any], None]] = {
+    **dict.fromkeys(_MOVES, tensors.write_move),
+    **dict.fromkeys((*tensors.ELEMENTWISE, ops.Clip), tensors.write_elementwise),
+    **dict.fromkeys(tensors.REDUCTIONS, tensors.write_reduction),
+    **dict.fromkeys((ops.Identity, ops.Print), tensors.write_identity),
+    **dict.fromkeys((ops.Softmax, ops.LogSoftmax), tensors.write_softmax),
+    **dict.fromkeys((ops.ArgMax, ops.ArgMin), tensors.write_search),
+    **dict.fromkeys((ops.Gather, ops.GatherND), tensors.write_gather),
+    **dict.fromkeys((ops.Gemm, ops.MatMul), layers.write_product),
+    **dict.fromkeys((ops.MaxPool, ops.AveragePool), layers.write_pool),
+    ops.Conv: layers.write_conv,
+    ops.ConvTranspose: layers.write_conv_transpose,
+    ops.Resize: layers.write_resize,
+    ops.Quantize: tensors.write_quantize,
+    ops.Dequantize: tensors.write_dequantize,
+    ops.Concat: tensors.write_concat,
+    ops.Pad: tensors.write_pad,
+    ops.TopK: tensors.write_top_k,
+    ops.CumSum: tensors.write_cumulative_sum,
+    ops.ScatterND: tensors.write_scatter,
+    ops.DetectionPostProcess: tensors.write_detections,
+}
+
+
+@dataclass(frozen=True)
+class Ends:
+    """What a file's inputs and outputs are like.
+
+    Attributes:
+        integers: Whether the float ones are codes in the file. None makes codes of those that the graph quantizes.
+        channels_last: Whether images that the graph has channels first are channels last in the file.
+    """
+
+    integers: bool | None = False
+    channels_last: bool = False
+
+
+def translate(graph: Graph, ends: Ends, missing_operators: Collection[str]) -> tuple[FlatModel, dict[str, str]]:
+    """A graph's model, and for each node that has no form in it, the reason. The model is whole only without those."""
+    t = Translator(graph, missing_operators)
+    inputs = {name: _input(t, name, ends) for name in graph.inputs}
+    faults = {}
+    for operator in operators(graph):
+        try:
+            _write(t, operator)
+        except UnsupportedError as error:
+            faults[operator.node.name] = str(error)
+            for name in operator.outputs:
+                t.result(name)
+    outputs: dict[str, FlatTensor] = {}
+    for name in graph.outputs if not faults else ():
+        tensor = _output(t, name, ends)
+        if tensor.data is not None or tensor in (*inputs.values(), *outputs.values()):
+            tensor = t.emit("RESHAPE", [tensor, integers(tensor.shape)], tensor.like(tensor.shape))
+        outputs[name] = tensor
+    for name, tensor in (*inputs.items(), *outputs.items()):
+        tensor.name = name
+    return FlatModel(graph.name, inputs, outputs, _needed(t.operators, outputs.values())), faults
+
+
+def _write(t: Translator, operator: Operator) -> None:
+    for source in filter(None, operator.sources):
+        t.note_quantization(source, source.inputs[0])
+    for quantizer in operator.quantizers:
+        t.note_quantization(quantizer, quantizer.output)
+    op = operator.node.op
+    if type(op) not in WRITERS:
+        raise UnsupportedError("")
+    WRITERS[type(op)](t, operator, op)
+
+
+def _input(t: Translator, name: str, ends: Ends) -> FlatTensor:
+    order = _image_order(t.graph, name) if ends.channels_last else None
+    tensor = t.result(name, order)
+    if ends.integers is not False and is_float(tensor.dtype):
+        if quantization := _first_quantization(t.graph, name):
+            tensor.dtype = quantization.zero_point.dtype
+            tensor.quantization = quantization
+            t.views[name] = replace(t.views[name], dequantized=True)
+        elif ends.integers:
+            raise _float_end("input", name)
+    return tensor
+
+
+def _output(t: Translator, name: str, ends: Ends) -> FlatTensor:
+    order = tuple(range(len(t.shape(name))))
+    if ends.channels_last and len(order) > 2 and t.order(name) == (0, *order[2:], 1):
+        order = t.order(name)
+    if ends.integers is False or not is_float(t.graph.descriptors[name].dtype):
+        return t.read(name, order)
+    view = t.view(name)
+    if view.dequantized:
+        return t.materialize(
+            replace(view.moved(view.positions.transpose(order)), dequantized=False), t.shape(name, order)
+        )
+    real = t.read(name, order)
+    if not ends.integers:
+        return real
+    # The range of a softmax or a sigmoid is known without data.
+    producer = t.graph.producer(name)
+    if not producer or not isinstance(bounds := producer.op.ranges, Bounded):
+        raise _float_end("output", name)
+    quantization = Quantization(*scale_and_zero_point(bounds.low, bounds.high, "int8"))
+    return t.emit("QUANTIZE", [real], FlatTensor(name, real.shape, np.dtype(np.int8), quantization))
+
+
+def _float_end(kind: str, name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the {kind} {name!r} cannot be integers, because the graph has no scale for it. "
+        "Quantize for the target litert-micro, which leaves no layer in float."
+    )
+
+
+def _first_quantization(graph: Graph, name: str) -> Quantization | None:
+    """The quantization that an input gets before anything computes on it. Of several it is the widest."""
+    found, pending = [], [name]
+    while pending:
+        for node in graph.consumers(pending.pop()):
+            if isinstance(node.op, ops.Quantize):
+                found.append(quantization_of(graph, node))
+            elif isinstance(node.op, (*MOVERS, *_MOVES, ops.Identity, ops.Cast, ops.Concat)):
+                pending.extend(node.outputs)
+    return max(found, key=lambda each: each.scale.item() * 256**each.zero_point.itemsize, default=None)
+
+
+def _image_order(graph: Graph, name: str) -> Order | None:
+    """The channels-last order of an input, if a channels-first layer reads it with its axes in place."""
+    ndim = graph.descriptors[name].ndim
+    reached = {name}
+    for node in graph.nodes:
+        if reached.isdisjoint(node.inputs) or isinstance(node.op, ops.Transpose | ops.Reshape):
+            continue
+        if isinstance(node.op, Spatial) and ndim > 2:
+            return (0, *range(2, ndim), 1) if node.op.layout == "channels_first" else None
+        reached.update(output for output in node.outputs if graph.descriptors[output].ndim == ndim)
+    return None
+
+
+def _needed(emitted: list[FlatOperator], outputs: Collection[FlatTensor]) -> list[FlatOperator]:
+    """The operators that lead to the outputs."""
+    needed: set[FlatTensor | None] = set(outputs)
+    kept = []
+    for operator in reversed(emitted):
+        if not needed.isdisjoint(operator.outputs):
+            needed.update(operator.inputs)
+            kept.append(operator)
+    return kept[::-1]
