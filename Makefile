@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 
-.PHONY: demo test lint notebooks ci
+.PHONY: demo test lint docs notebooks ci
 
 demo: $(DEMO_VENV)/installed-demo
 	$(DEMO_VENV)/bin/jgraph demo -o out
@@ -17,6 +17,10 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+docs: $(VENV)/installed-dev
+	$(VENV)/bin/python -m tests.api_page
+	$(VENV)/bin/python -m tests.formats.ops_page
+
 # Runs the notebooks and stores their outputs.
 notebooks: $(VENV)/installed-dev
 	$(VENV)/bin/python .ci/notebooks.py --store
@@ -26,7 +30,7 @@ ci:
 
 $(DEMO_VENV)/installed-demo: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)
-	$(DEMO_VENV)/bin/pip install -q -e ".[demo,runtime,notebook]"
+	$(DEMO_VENV)/bin/pip install -q -e ".[demo,runtime,litert,notebook]"
 	touch $@
 
 $(VENV)/installed-%: pyproject.toml

@@ -34,6 +34,7 @@ from .quantization import quantize as quantize
 from .quantization import static_ranges as static_ranges
 from .training import finetune as finetune
 from .training import to_nnx as to_nnx
+from .training import to_params as to_params
 from .training import trainable as trainable
 
 __version__: str

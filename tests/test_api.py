@@ -11,7 +11,7 @@ import jgraph as jg
 NAMES = """
     AccuracyWarning Descriptor Error Format Graph GraphBuilder Op Ranges Recipe Rule Stream SubStream
     calibrate check_export compare compile cut evaluate finetune join load quantize save sensitivity static_ranges
-    to_nnx trace trainable tune with_weights
+    to_nnx to_params trace trainable tune with_weights
     data display layers numerics ops targets zoo
 """
 MODULES = {

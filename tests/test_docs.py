@@ -1,5 +1,6 @@
 """Runs the ```python blocks of the manual, a page at a time in one namespace, in an empty folder."""
 
+import os
 import re
 import sys
 import types
@@ -7,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# CI also points this at the released manual.
+ROOT = Path(os.environ.get("JGRAPH_MANUAL", Path(__file__).parent.parent))
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
