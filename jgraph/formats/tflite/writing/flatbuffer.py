@@ -186,6 +186,8 @@ class _Tables:
 def _version(operator: FlatOperator) -> int:
     inputs = [tensor for tensor in operator.inputs if tensor]
     types = {tensor.dtype.name for tensor in inputs}
+    if operator.code == "BROADCAST_TO":
+        return 3 if types & {"int8", "int16"} else 2  # LiteRT has withdrawn version 1.
     if "int4" in types and operator.code in _INT4_VERSIONS:
         return _INT4_VERSIONS[operator.code]
     if operator.code == "CONV_2D" and inputs[0].shape[-1] != inputs[1].shape[-1]:
