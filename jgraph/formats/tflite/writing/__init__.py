@@ -10,6 +10,7 @@ The writer changes no integer value. Whatever does is left to the target's legal
 import json
 from collections.abc import Collection
 
+from jgraph import ops
 from jgraph.errors import UnsupportedError
 from jgraph.formats.tflite.writing import decomposition, unrolling
 from jgraph.formats.tflite.writing.batch import Shapes, with_free_batch
@@ -18,6 +19,7 @@ from jgraph.formats.tflite.writing.flatbuffer import serialize
 from jgraph.formats.tflite.writing.model import FlatModel
 from jgraph.formats.tflite.writing.translation import Ends, translate
 from jgraph.ir import Graph
+from jgraph.passes.simplify import simplify
 from jgraph.passes.single_precision import to_single_precision
 from jgraph.targets import target_name
 
@@ -38,7 +40,7 @@ def to_bytes(graph: Graph, ends: Ends, *, micro: bool = False, missing_operators
     Raises:
         UnsupportedError: For the first of the graph's `faults`, or for ends that cannot be as asked.
     """
-    graph = to_single_precision(graph)
+    graph = to_single_precision(graph) if _is_quantized(graph) else simplify(graph)
 
     def whole_model(shapes: Shapes) -> FlatModel:
         model, found = translate(expand(graph, _RULES, shapes), ends, missing_operators)
@@ -49,6 +51,8 @@ def to_bytes(graph: Graph, ends: Ends, *, micro: bool = False, missing_operators
         return model
 
     model = (None if micro else with_free_batch(graph, whole_model)) or whole_model(_examples(graph))
+    if not micro:
+        model.store_halves()
     about = {"name": graph.name, "target": target_name(graph), "metadata": dict(graph.metadata), "report": None}
     return serialize(model, {"jgraph": json.dumps(about).encode()}, external_weights=not micro)
 
@@ -67,6 +71,10 @@ def faults(graph: Graph, missing_operators: Collection[str] = ()) -> dict[str, s
             reason = f"it needs {op.name}"
         found[origin if origin in nodes else graph.nodes[0].name] = reason
     return found
+
+
+def _is_quantized(graph: Graph) -> bool:
+    return any(isinstance(n.op, ops.Dequantize) or any(map(_is_quantized, n.op.subgraphs)) for n in graph.nodes)
 
 
 def _examples(graph: Graph) -> Shapes:

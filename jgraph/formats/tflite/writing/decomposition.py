@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from jgraph.formats.tflite.writing import einsum
 from jgraph.formats.tflite.writing.expansion import Expansion, Rule
 from jgraph.formats.tflite.writing.windows import resize_kernel, resize_matrix
 from jgraph.ir import Descriptor, Graph, Op
+from jgraph.ir.evaluator import fold
 from jgraph.ir.inference import infer_node
 from jgraph.numerics.arrays import is_float
 from jgraph.ops.elementwise import Variadic
@@ -193,10 +195,10 @@ def _hardmax(e: Expansion, op: ops.Hardmax, x: str) -> str:
     return e.finish(ops.Cast(e.descriptor(x).dtype.name), e(ops.Equal(), e(ops.ArgMax(op.axis), x), steps))
 
 
-def _from_start(e: Expansion, indices: str, length: int) -> str:
-    """Indices as int32, with the negative ones counted from the start."""
+def _from_start(e: Expansion, indices: str, length: int | tuple[int, ...]) -> str:
+    """Indices as int32, with the negative ones counted from the start. LiteRT's kernels refuse negative ones."""
     indices = e(ops.Cast("int32"), indices)
-    return e(Add, indices, e(Mul, e(ops.Cast("int32"), e(ops.Less(), indices, 0)), length))
+    return e(Add, indices, e(Mul, e(ops.Cast("int32"), e(ops.Less(), indices, 0)), np.array(length, np.int32)))
 
 
 def _one_hot(e: Expansion, op: ops.OneHot, indices: str, depth: str, values: str) -> str:
@@ -216,13 +218,12 @@ def _triangle(e: Expansion, op: ops.Trilu, x: str, k: str = "") -> str:
 
 
 def _gather(e: Expansion, op: ops.Gather, x: str, indices: str) -> str | None:
-    """GATHER refuses negative indices. An embedding gets none, so only other tensors pay for turning them around."""
+    """An embedding gets no negative indices, so only other tensors pay for turning them around."""
     producer = e.builder.producer(x)
     is_table = e.value(producer.inputs[0] if producer and isinstance(producer.op, ops.Dequantize) else x) is not None
     if is_table or e.value(indices) is not None or e.descriptor(indices).dtype.kind == "u":
         return None
-    e.builder.add_node(op, x, _from_start(e, indices, e.shape(x)[op.axis]), name=e.node.name, outputs=e.node.outputs)
-    return e.node.output
+    return e.keep(op, x, _from_start(e, indices, e.shape(x)[op.axis]))
 
 
 def _gather_elements(e: Expansion, op: ops.GatherElements, x: str, indices: str) -> str:
@@ -231,21 +232,27 @@ def _gather_elements(e: Expansion, op: ops.GatherElements, x: str, indices: str)
     coordinates[op.axis] = np.zeros((), np.int64)
     starts = np.asarray(np.ravel_multi_index(coordinates, shape), np.int32)
     steps = e(Mul, _from_start(e, indices, shape[op.axis]), math.prod(shape[op.axis % len(shape) + 1 :]))
-    return e.finish(ops.Gather(), e.reshape(x, [-1]), e(Add, steps, starts))
+    return e.keep(ops.Gather(), e.reshape(x, [-1]), e(Add, steps, starts))
 
 
 def _gather_nd(e: Expansion, op: ops.GatherND, x: str, indices: str) -> str | None:
-    if not op.batch_dims or e.value(indices) is not None:
+    if e.value(indices) is not None:
         return None
-    batches = np.stack(list(np.indices(e.shape(indices)[:-1])[: op.batch_dims]), -1)
-    return e.finish(ops.GatherND(), x, e(ops.Concat(-1), batches.astype(e.descriptor(indices).dtype), indices))
+    *leading, depth = e.shape(indices)
+    indices = _from_start(e, indices, e.shape(x)[op.batch_dims :][:depth])
+    if op.batch_dims:
+        batches = np.stack(list(np.indices(leading, np.int32)[: op.batch_dims]), -1)
+        indices = e(ops.Concat(-1), batches, indices)
+    return e.keep(ops.GatherND(), x, indices)
 
 
 def _scatter(e: Expansion, op: ops.ScatterND | ops.ScatterElements, x: str, indices: str, updates: str) -> str | None:
-    """With constant indices, each value of the result comes from a known place in the tensor or in its updates."""
     places, size = e.value(indices), e.descriptor(x).size
     if places is None or op.reduction != "none":
-        return None
+        if isinstance(op, ops.ScatterElements):
+            return None
+        return e.keep(op, x, _from_start(e, indices, e.shape(x)[: e.shape(indices)[-1]]), updates)
+    # With constant indices, each value of the result comes from a known place in the tensor or in its updates.
     numbered = size + np.arange(e.descriptor(updates).size, dtype=np.int32).reshape(e.shape(updates))
     sources = np.asarray(op(np.arange(size, dtype=np.int32).reshape(e.shape(x)), places, numbered))
     return e.finish(ops.Gather(), e(ops.Concat(0), e.reshape(x, [-1]), e.reshape(updates, [-1])), sources)
@@ -275,6 +282,26 @@ def _resize(e: Expansion, op: ops.Resize, x: str, *operands: str) -> str | None:
         matrix = resize_matrix(op, stretch).T
         x = e.transpose(e(ops.MatMul(), e.transpose(x, order), matrix), np.argsort(order).tolist())
     return e.finish(ops.Identity(), x)
+
+
+def _fourier(e: Expansion, op: ops.DFT, x: str, length: str = "") -> str:
+    """The transform is linear in a signal's parts, so it is a product with the transforms of single impulses."""
+    ndim, parts = e.descriptor(x).ndim, e.shape(x)[-1]
+    axis = op.axis % ndim
+    count = e.shape(x)[axis]
+    impulses = np.eye(count * parts, dtype=np.float32).reshape(-1, count, parts)
+    (responses,) = fold(replace(op, axis=1), [impulses, e.value(length)])
+    order = [*(other for other in range(ndim - 1) if other != axis), axis, ndim - 1]
+    leading = [e.shape(x)[other] for other in order[:-2]]
+    y = e(ops.MatMul(), e.reshape(e.transpose(x, order), [*leading, -1]), responses.reshape(count * parts, -1))
+    return e.finish(ops.Transpose(tuple(np.argsort(order).tolist())), e.reshape(y, [*leading, *responses.shape[1:]]))
+
+
+def _short_time_fourier(e: Expansion, op: ops.STFT, x: str, step: str, window: str = "", length: str = "") -> str:
+    size = int(e.builder.constants[length].item()) if length else e.shape(window)[0]
+    starts = np.arange(0, e.shape(x)[1] - size + 1, e.builder.constants[step].item())
+    frames = e(ops.Gather(1), e.reshape(x, [*e.shape(x)[:2], -1]), starts[:, None] + np.arange(size))
+    return e.finish(ops.DFT(onesided=op.onesided), e(Mul, frames, e.reshape(window, [-1, 1])) if window else frames)
 
 
 def _half_sum(e: Expansion, combine: Op, x: str) -> str:
@@ -329,6 +356,8 @@ RULES: dict[type[Op], Rule] = {
     ops.ScatterND: _scatter,
     ops.ScatterElements: _scatter,
     ops.Gemm: _gemm,
+    ops.DFT: _fourier,
+    ops.STFT: _short_time_fourier,
     ops.Einsum: einsum.as_matmul,
     ops.Resize: _resize,
     ops.InputDefault: lambda e, op, x: e.finish(ops.Identity(), x),

@@ -36,6 +36,10 @@ class Expansion:
         self.add(replace(self.node, op=op, inputs=self._inputs(self.node.name, operands)))
         return self.node.output
 
+    def keep(self, op: Op, *operands: Operand) -> str:
+        """Adds the last step as `finish` does, but offers it to no rule."""
+        return self.builder.append(replace(self.node, op=op, inputs=self._inputs(self.node.name, operands))).output
+
     def finish_with(self, results: Sequence[str]) -> bool:
         """Makes these tensors the node's outputs."""
         for result, output in zip(results, self.node.outputs):

@@ -8,6 +8,9 @@ import numpy as np
 
 from jgraph.numerics import Quantization
 
+# Below this many values, the DEQUANTIZE that widens a float16 weight takes more bytes than it saves.
+SMALLEST_HALVED_WEIGHT = 256
+
 
 @dataclass(eq=False)
 class FlatTensor:
@@ -68,6 +71,24 @@ class FlatModel:
         """Every tensor once: the inputs, the outputs, and then the rest in the order of their first use."""
         used = [tensor for operator in self.operators for tensor in (*operator.inputs, *operator.outputs) if tensor]
         return list(dict.fromkeys([*self.inputs.values(), *self.outputs.values(), *used]))
+
+    def store_halves(self) -> None:
+        """Stores as float16 the weights that lose nothing by it, such as those of a half-precision model."""
+        widenings = []
+        for tensor in self.tensors():
+            if tensor.data is None or tensor.dtype != np.float32 or tensor.size < SMALLEST_HALVED_WEIGHT:
+                continue
+            # Nearly every other weight shows in its first values that it needs 32 bits.
+            if _fits_float16(tensor.data.flat[:16]) and _fits_float16(tensor.data):
+                halves = FlatTensor.constant(tensor.data.astype(np.float16), tensor.name)
+                widenings.append(FlatOperator("DEQUANTIZE", [halves], [tensor]))
+                tensor.data = None
+        self.operators[:0] = widenings
+
+
+def _fits_float16(values: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(values, values.astype(np.float16))
 
 
 def integers(values: object) -> FlatTensor:

@@ -96,6 +96,7 @@ def write_elementwise(t: Translator, operator: Operator, op: Op) -> None:
         options["alpha"] = op.alpha  # type: ignore[assignment]
     elif isinstance(op, ops.Gelu):
         options["approximate"] = op.approximate == "tanh"  # type: ignore[assignment]
+    names = _without_broadcasts(t, names, result)
     order = _shared_order(t, names, result)
     shapes = [t.shape(name, order) for name in names]
     is_too_long = len(order) > _BROADCAST_RANK.get(code, 4) and len(names) > 1
@@ -223,7 +224,7 @@ def write_scatter(t: Translator, operator: Operator, op: ops.ScatterND) -> None:
     if op.reduction not in ("none", "add"):
         raise UnsupportedError(f"it reduces by {op.reduction}")
     x, indices, updates = (t.read(name) for name in operator.inputs)
-    indices, y = _as_int32(t, indices), t.result(operator.outputs[0])
+    y = t.result(operator.outputs[0])
     scattered = t.emit("SCATTER_ND", [indices, updates, integers(x.shape)], x.like(x.shape))
     if op.reduction == "add":
         t.emit("ADD", [x, scattered], y, fusedActivationFunction="NONE")
@@ -247,6 +248,17 @@ def _elementwise_code(operator: Operator, op: Op) -> str:
     if isinstance(op, ops.Clip):
         return next(code for code, activation in FUSED_ACTIVATIONS.items() if activation == op)
     return ELEMENTWISE[type(op)]
+
+
+def _without_broadcasts(t: Translator, names: tuple[str, ...], result: str) -> tuple[str, ...]:
+    """Operands without the Expand before them, where the kernel's own broadcasting gives the same result."""
+    for index, name in enumerate(names):
+        source = t.graph.producer(name)
+        if source and isinstance(source.op, ops.Expand):
+            fewer = (*names[:index], source.inputs[0], *names[index + 1 :])
+            if np.broadcast_shapes(*map(t.shape, fewer)) == t.shape(result):
+                names = fewer
+    return names
 
 
 def _shared_order(t: Translator, names: tuple[str, ...], result: str) -> Order:
