@@ -8,12 +8,14 @@ import functools
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 import optax
 import qwix
 from flax import linen as nn
+from qwix._src.core import dot_general
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
@@ -85,7 +87,9 @@ def digits() -> None:
             ours.append(np.mean(predicted == test_labels))
             same.append(np.mean(predicted == model.apply(params, test_x).argmax(1)))
         rule = qwix.QtRule(weight_qtype=f"int{weights}", act_qtype=f"int{activations}")
-        theirs = flax_scores(qwix.quantize_model(Perceptron(), qwix.QtProvider([rule])))
+        # XLA cannot multiply int4 matrices on a CPU. Qwix's other path dequantizes first, and gives the same values.
+        with mock.patch.object(dot_general, "_choose_dot_general_impl", return_value=dot_general._slow_dot_general):
+            theirs = flax_scores(qwix.quantize_model(Perceptron(), qwix.QtProvider([rule])))
         print(
             f"W{weights}A{activations}: jgraph's file {np.mean(ours):.1%} (least {min(ours):.1%}), which predicts "
             f"{np.mean(same):.2%} as the loop did; Qwix {np.mean(theirs):.1%} (least {min(theirs):.1%})"
