@@ -16,6 +16,7 @@ from jgraph.formats.documents import decode_graph, encode_graph
 from jgraph.formats.files import replacing
 from jgraph.formats.packing import pack, unpack
 from jgraph.ir import Graph
+from jgraph.ir.names import Names
 from jgraph.ir.report import Report
 
 FORMAT_VERSION = 1
@@ -25,11 +26,10 @@ METADATA_KEY = "jgraph"
 def write(graph: Graph, path: Path) -> None:
     """Writes everything that `read` needs to restore the graph exactly."""
     tensors: dict[str, np.ndarray] = {}
+    keys = Names(["__metadata__"])
 
     def store(wanted: str, value: np.ndarray) -> str:
-        key, count = wanted, 0
-        while key in tensors or key == "__metadata__":
-            key = f"{wanted}_{(count := count + 1)}"
+        key = keys.fresh(wanted)
         # safetensors' NumPy interface reads only NumPy's own dtypes. The rest are stored as bytes.
         tensors[key] = np.asarray(value, order="C") if _is_native(value.dtype) else pack(value)
         return key

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from jgraph import ops
-from jgraph.formats.onnx.reader import OLDEST_OPSET
+from jgraph.formats.onnx.opsets import OLDEST_OPSET
 from jgraph.formats.onnx.readers import READERS
 from jgraph.formats.onnx.writers import ONNX_NAMES
 from jgraph.ir import range_rules as rules

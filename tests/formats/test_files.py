@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 import jgraph as jg
 from jgraph.errors import FileError, GraphError
 from jgraph.formats import check_destination, limits
-from jgraph.formats.onnx import from_model, writer
+from jgraph.formats.onnx import from_model, storage
 from tests.formats.models import dense, parse, unary
 from tests.formats.test_subgraphs import by_width
 from tests.ops.cases import ints, real
@@ -190,7 +190,7 @@ def test_nothing_outside_the_models_folder_is_read(external, tmp_path, location)
 
 
 def test_a_large_model_is_written_with_external_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "LARGEST_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr(storage, "LARGEST_MODEL_BYTES", 1000)
     model, inputs = unary("a = MatMul(x, v) y = MatMul(a, w)", (2, 33), v=real(33, 41), w=real(41, 37))
     jg.save(from_model(model), path := tmp_path / "large.onnx")
     assert sorted(os.listdir(tmp_path)) == ["large.onnx", "large.onnx.data"] and path.stat().st_size < 1000
@@ -207,7 +207,7 @@ def test_a_failed_save_leaves_the_earlier_file_and_nothing_else(tmp_path, monkey
         raise fault
 
     (path := tmp_path / f"model{suffix}").write_text("earlier")
-    monkeypatch.setattr(writer, "LARGEST_EMBEDDED_BYTES", 0)
+    monkeypatch.setattr(storage, "LARGEST_MODEL_BYTES", 0)
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(FileError if isinstance(fault, OSError) else KeyboardInterrupt):
         jg.save(from_model(dense()), path)

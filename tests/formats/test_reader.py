@@ -127,14 +127,9 @@ def test_a_batch_that_the_model_cannot_vary_is_fixed():
     assert [batch.size for batch in jg.data.batches(graph, real(3, 2, 2))] == [1, 1, 1]
 
 
-def test_one_error_lists_all_unsupported_ops_and_where_to_cut():
+def test_what_the_outputs_do_not_need_is_left_out():
     model = parse("""(float[1, 5, 4] x, float[1, 1, 5] s, float[3] other) => (int64[] y, int64[] z) {
-        boxes = Abs(x)  scores = Sigmoid(s)  [nms] kept = NonMaxSuppression(boxes, scores)
-        [first] y = NonZero(kept)  z = NonZero(other) }""")
-    with pytest.raises(UnsupportedError) as error:
-        from_model(model)
-    assert "NonMaxSuppression: 1 node, such as 'nms'\n  NonZero: 2 nodes, such as 'first'" in str(error.value)
-    assert "outputs=['boxes', 'scores']" in str(error.value)
+        boxes = Abs(x)  scores = Sigmoid(s)  y = NonMaxSuppression(boxes, scores)  z = NonZero(other) }""")
     cut = from_model(model, outputs=["boxes", "scores"])
     assert (cut.inputs, op_names(cut)) == (("x", "s"), ["Abs", "Sigmoid"])
 
@@ -142,12 +137,6 @@ def test_one_error_lists_all_unsupported_ops_and_where_to_cut():
 def test_a_mistyped_output_gets_the_nearest_names():
     with pytest.raises(GraphError, match=r"'hh'.*nearest names are 'h'"):
         from_model(dense(), outputs=["hh"])
-
-
-def test_a_shape_that_depends_on_the_data_is_refused_by_name():
-    model = parse("(float[4] x, int64[2] target) => (float[] y) { [bend] y = Reshape(x, target) }")
-    with pytest.raises(UnsupportedError, match=r"'bend'.*'target'"):
-        from_model(model)
 
 
 @pytest.mark.parametrize(

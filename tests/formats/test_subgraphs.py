@@ -105,8 +105,10 @@ def doubling(outputs, stacked):
 def test_a_loop_that_the_data_ends():
     model = doubling("float[2] y", stacked=False)
     assert_runs_as(from_model(model), model, {"x": np.float32([1, 3])})
-    with pytest.raises(UnsupportedError, match="stacks its outputs"):
-        from_model(doubling("float[2] y, float[] all", stacked=True))
+    stacking = doubling("float[2] y, float[n, 2] all", stacked=True)
+    graph, x = from_model(stacking), np.float32([1, 3])
+    assert graph.nodes[0].op.name == "ai.onnx.Loop"
+    np.testing.assert_array_equal(run_ort(graph, x)["all"], run_ort(stacking, x)["all"])
 
 
 def test_an_endless_loop_of_constants_is_refused():

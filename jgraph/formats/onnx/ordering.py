@@ -3,9 +3,22 @@
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 
-from onnx import AttributeProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
 from jgraph.errors import GraphError
+
+
+def domain_of(entry: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
+    """The domain, with "" for ONNX's own under both its names."""
+    return "" if entry.domain == "ai.onnx" else entry.domain
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """These nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -39,7 +52,8 @@ def needed_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[Nod
             pending.extend(waits_for[index])
             for source in waits_for[index]:
                 readers.setdefault(source, []).append(index)
-    ready, order = sorted(index for index, sources in waits_for.items() if not sources), []
+    ready = sorted(index for index, sources in waits_for.items() if not sources)
+    order: list[int] = []
     while ready:
         order.append(source := heapq.heappop(ready))
         for index in readers.get(source, ()):
@@ -53,7 +67,9 @@ def needed_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[Nod
 
 
 def _on_cycle(waits_for: dict[int, set[int]]) -> int:
-    index, seen = next(index for index, sources in waits_for.items() if sources), set()
+    """A node on a cycle: going back through what is still waited for must come to one a second time."""
+    index = next(index for index, sources in waits_for.items() if sources)
+    seen: set[int] = set()
     while index not in seen:
         seen.add(index)
         index = min(waits_for[index])

@@ -1,11 +1,9 @@
 """An ONNX model as a graph."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
@@ -14,16 +12,15 @@ from jgraph.errors import FileError, GraphError, ShapeError, UnsupportedError, s
 from jgraph.formats import examples, limits
 from jgraph.formats.examples import Inputs
 from jgraph.formats.onnx.catalogue import Catalogue
+from jgraph.formats.onnx.defaults import inputs_with_defaults, with_listed_weights
+from jgraph.formats.onnx.opsets import NEWEST_OPSET, OLDEST_OPSET
 from jgraph.formats.onnx.ordering import needed_nodes, reads
+from jgraph.formats.onnx.properties import with_properties
 from jgraph.formats.onnx.runtime_forms import from_runtime, plain_nodes
-from jgraph.formats.onnx.scope import Model, Scope, opset_versions
+from jgraph.formats.onnx.scope import Loading, Scope, opset_versions
 from jgraph.formats.onnx.tensors import declared_dims, to_dtype
 from jgraph.ir import Descriptor, Graph, GraphBuilder
 from jgraph.ir.descriptor import UNNAMED
-from jgraph.ir.report import Report
-
-OLDEST_OPSET = 7
-REPORT_KEY = "jgraph.report"
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -47,37 +44,80 @@ def read(path: Path, *, shapes: Shapes | None, outputs: Sequence[str] | None) ->
 def from_model(
     proto: ModelProto, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None, path: Path | None = None
 ) -> Graph:
-    """The graph of an ONNX model. See `jgraph.load`; `path` is where the model's external data is looked for."""
-    opset, newest = opset_versions(proto.opset_import).get(""), onnx.defs.onnx_opset_version()
-    if opset is not None and not OLDEST_OPSET <= opset <= newest:
-        advice = "Upgrade the onnx package." if opset > newest else "Convert it with onnx.version_converter."
-        raise UnsupportedError(f"the model has opset {opset}, and jgraph reads {OLDEST_OPSET} to {newest}. {advice}")
+    """The graph of an ONNX model that is in memory.
+
+    Args:
+        proto: The model.
+        shapes: An example shape by input name, as for `jg.load`.
+        outputs: The tensors to compute, in place of the model's outputs.
+        path: The model's file, beside which its external data is looked for.
+
+    Returns:
+        A float or quantized graph.
+
+    Raises:
+        FileError: The model is damaged.
+        ShapeError: It does not work at the example shapes.
+        UnsupportedError: It has something that jgraph can neither read nor carry through.
+
+    Example:
+        >>> import onnx
+        >>> text = '<ir_version: 8, opset_import: ["" : 17]> net (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }'
+        >>> print(from_model(onnx.parser.parse_model(text)).descriptor("y"))
+        float32[n,4]
+    """
+    opset = opset_versions(proto.opset_import).get("")
+    if opset is not None and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        advice = "Upgrade the onnx package." if opset > NEWEST_OPSET else "Convert it with onnx.version_converter."
+        raise UnsupportedError(
+            f"the model has opset {opset}, and jgraph reads {OLDEST_OPSET} to {NEWEST_OPSET}. {advice}"
+        )
     if proto.graph.sparse_initializer:
         raise UnsupportedError("the model has sparse initializers. Export it with dense weights.")
     limits.check_node_count(len(proto.graph.node))
     names = _output_names(proto.graph, outputs)
     nodes = needed_nodes(plain_nodes(proto), names)
     catalogue = Catalogue(proto.functions)
-    catalogue.check(nodes)
-    model = Model(path, catalogue.find)
+    catalogue.check_size(nodes)
+    declared = {value.name: value.type for value in (*proto.graph.value_info, *proto.graph.output)}
+    loading = Loading(path, catalogue, declared, inputs_with_defaults(proto))
     used = None if outputs is None else {*names, *(name for node in nodes for name in reads(node))}
     inputs = _declared_inputs(proto.graph, used, shapes or {})
     errors: list[ShapeError] = []
     for guess in examples.guesses(inputs, shapes or {}):
         try:
-            builder = _build(proto, model, nodes, guess, names)
+            graph = _read_at(proto, loading, nodes, guess, names)
         except ShapeError as error:
             errors.append(error)
             continue
-        graph = builder.build(names)
-        if not all(map(builder.is_resizable, names)) and (fixed := examples.with_fixed_batch(graph)):
-            graph = _build(proto, model, nodes, fixed, names).build(names)
         limits.check_weights(graph)
-        return from_runtime(_with_metadata(graph, proto), proto)
+        return from_runtime(with_listed_weights(with_properties(graph, proto, opset), proto), proto)
     if len(errors) == 1:
         raise errors[0]
     first = {name: descriptor.shape for name, descriptor in next(examples.guesses(inputs, shapes or {})).items()}
     raise ShapeError(f"{errors[0]} That is with the example shapes={first}. Pass shapes= that suit the model.")
+
+
+def _read_at(proto: ModelProto, loading: Loading, nodes: list[NodeProto], inputs: Inputs, outputs: list[str]) -> Graph:
+    """The graph for one example of the inputs. It is read again if the first reading shows an assumption wrong."""
+    builder = _build(proto, loading, nodes, inputs, outputs)
+    graph = builder.build(outputs)
+    if any(node.op.runs_on_host for node in graph.nodes):
+        if not _has_declared_outputs(graph, proto.graph):
+            return _build(proto, replace(loading, trusts_guesses=False), nodes, inputs, outputs).build(outputs)
+    elif not all(map(builder.is_resizable, outputs)) and (fixed := examples.with_fixed_batch(graph)):
+        return _build(proto, loading, nodes, fixed, outputs).build(outputs)
+    return graph
+
+
+def _has_declared_outputs(graph: Graph, proto: GraphProto) -> bool:
+    """Whether the outputs have the dtypes and ranks that the model states."""
+    for value in proto.output:
+        if value.name in graph.outputs and (code := value.type.tensor_type.elem_type):
+            descriptor, dims = graph.descriptors[value.name], declared_dims(value)
+            if descriptor.dtype != to_dtype(code) or (dims is not None and len(dims) != descriptor.ndim):
+                return False
+    return True
 
 
 def _output_names(graph: GraphProto, outputs: Sequence[str] | None) -> list[str]:
@@ -112,18 +152,22 @@ def _declared_input(value: ValueInfoProto, shape: tuple[int, ...] | None) -> Des
     )
 
 
-def _build(proto: ModelProto, model: Model, nodes: list[NodeProto], inputs: Inputs, outputs: list[str]) -> GraphBuilder:
+def _build(
+    proto: ModelProto, loading: Loading, nodes: list[NodeProto], inputs: Inputs, outputs: list[str]
+) -> GraphBuilder:
     builder = GraphBuilder(proto.graph.name or "graph")
     for name, descriptor in inputs.items():
         limits.check_tensor(name, descriptor)
     scope = Scope(
-        replace(model),  # Each attempt may fold as much as the first.
+        replace(loading),  # Each attempt may fold as much as the first.
         builder,
         opset_versions(proto.opset_import),
         initializers={tensor.name: tensor for tensor in proto.graph.initializer},
         tensors={name: builder.input(name, descriptor) for name, descriptor in inputs.items()},
         renamed=_renamed_for_outputs(nodes, outputs),
     )
+    # Only ops on the host take strings.
+    scope.loading.after_host.update(name for name, descriptor in inputs.items() if descriptor.dtype.hasobject)
     for name, tensor in zip(outputs, scope.read(nodes, outputs)):
         if not isinstance(tensor, str):
             raise UnsupportedError(f"output {name!r} is a sequence, and jgraph gives only tensors.")
@@ -147,14 +191,3 @@ def _renamed_for_outputs(nodes: list[NodeProto], outputs: list[str]) -> dict[str
         if source in written:
             renamed.setdefault(source, name)
     return renamed
-
-
-def _with_metadata(graph: Graph, proto: ModelProto) -> Graph:
-    metadata = {entry.key: entry.value for entry in proto.metadata_props}
-    # Protobuf gives bytes for text that is not UTF-8.
-    dims = (dim for name in (*graph.inputs, *graph.outputs) for dim in graph.descriptors[name].dynamic)
-    for text in (graph.name, *graph.descriptors, *dims, *metadata, *metadata.values()):
-        if isinstance(text, bytes):
-            raise FileError(f"the model is damaged: {text[:80]!r} is not UTF-8 text.")
-    report = metadata.pop(REPORT_KEY, None)
-    return replace(graph, metadata=metadata, report=Report.from_dict(json.loads(report)) if report else None)

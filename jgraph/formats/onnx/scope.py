@@ -3,22 +3,27 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TensorProto, helper
+from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TensorProto, TypeProto, helper
 
+from jgraph import ops
 from jgraph.errors import FileError, GraphError, ShapeError, UnsupportedError
 from jgraph.formats import limits
 from jgraph.formats.attributes import attribute_types, make_op
 from jgraph.formats.files import MALFORMED
-from jgraph.formats.onnx.ordering import needed_nodes, reads
-from jgraph.formats.onnx.tensors import to_array
+from jgraph.formats.onnx.carrying import foreign_op
+from jgraph.formats.onnx.ordering import all_nodes, domain_of, needed_nodes, reads
+from jgraph.formats.onnx.tensors import Untraceable, to_array
 from jgraph.ir import Descriptor, GraphBuilder, Node, Op
 from jgraph.ir.builder import Operand
 from jgraph.ir.inference import infer_node
 from jgraph.ir.subgraphs import SubgraphBuilder
 from jgraph.passes.fold_constants import fold_node
+
+if TYPE_CHECKING:
+    from jgraph.formats.onnx.catalogue import Catalogue
 
 Reader = Callable[["Source"], None]
 # An op and its inputs after the first.
@@ -29,12 +34,24 @@ _IGNORED = frozenset({"consumed_inputs", "kernel_shape", "momentum", "sorted", "
 
 
 @dataclass
-class Model:
-    """What all scopes of a model share. `arrays` holds the initializers that are already decoded."""
+class Loading:
+    """What all scopes of a model share, during one attempt to read it.
+
+    Attributes:
+        declared: The types that the main graph states, by name.
+        defaults: The declared sizes of each input whose initializer is only its default.
+        arrays: The initializers that are already decoded. Later attempts share them.
+        trusts_guesses: Whether nodes are read though their inputs' types are only guessed, or are carried as well.
+        after_host: The tensors behind an op that runs on the host. Their example shapes are guesses.
+    """
 
     path: Path | None
-    find_reader: Callable[[NodeProto], Reader]
+    catalogue: "Catalogue"
+    declared: Mapping[str, TypeProto]
+    defaults: Mapping[str, tuple[int | str, ...] | None]
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    trusts_guesses: bool = True
+    after_host: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
         decoded = sum(value.nbytes for value in self.arrays.values())
@@ -56,9 +73,11 @@ class Scope:
         prefix: What goes before the names inside a function.
         tensors: The tensor that each name stands for, or the tensors of a sequence.
         renamed: The name that a tensor will get, where that is not its own.
+        used: The names that a node or an output reads.
+        shared: Steps that several nodes need, each under a key that its reader chooses.
     """
 
-    model: Model
+    loading: Loading
     builder: GraphBuilder
     opsets: Mapping[str, int]
     parent: "Scope | None" = None
@@ -70,6 +89,7 @@ class Scope:
     renamed: dict[str, str] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
     shared: dict[object, str] = field(default_factory=dict)
+    _producers: dict[str, NodeProto] = field(default_factory=dict)
     _node_names: set[str] = field(default_factory=set)
 
     def read(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Any]:
@@ -80,26 +100,85 @@ class Scope:
         if not self.prefix:
             self.builder.reserve(name for node in nodes for name in (node.name, *node.output))
             self.builder.reserve(self.initializers)
+        self._producers = {name: node for node in nodes for name in node.output}
         for node in nodes:
             name = self._name(node)
             try:
-                source = Source(self, node, name)
-                self.model.find_reader(node)(source)
+                self._read_or_carry(node, name)
             except MALFORMED as error:
                 raise FileError(f"node {name!r} ({node.op_type}) is malformed: {error}.") from error
-            if unknown := source.attributes.keys() - _IGNORED:
-                raise source.unsupported(f"has the unknown attribute {min(unknown)!r}")
         return [self.tensor(name) for name in outputs]
+
+    def _read_or_carry(self, node: NodeProto, name: str) -> None:
+        try:
+            self._read_node(node, name)
+        except Untraceable:
+            self.carry(node, name)
+        except ShapeError:
+            # Behind an op on the host, the fault may lie in the guessed shapes and not in the model.
+            if not self._is_after_host(self.tensors.get(name) for name in reads(node)):
+                raise
+            self.carry(node, name)
+
+    def _read_node(self, node: NodeProto, name: str) -> None:
+        source = Source(self, node, name)
+        reader = self.loading.catalogue.find(node)
+        if reader is None:
+            raise source.untraceable("has an op that jgraph lacks")
+        if node.op_type != "Identity" and self._is_after_host(source.inputs):
+            descriptors = (self.builder.descriptors.get(x) for x in source.inputs if isinstance(x, str))
+            if not self.loading.trusts_guesses or any(d and d.dtype.hasobject for d in descriptors):
+                raise source.untraceable("reads strings, a map, a sequence or a tensor of an unknown type")
+        reader(source)
+        if unknown := source.attributes.keys() - _IGNORED:
+            raise source.unsupported(f"has the unknown attribute {min(unknown)!r}")
+
+    def carry(self, node: NodeProto, name: str) -> None:
+        """Adds a node unchanged, as an `ops.Foreign`."""
+        if isinstance(self.builder, SubgraphBuilder):
+            raise Untraceable  # The node that runs this subgraph is carried whole.
+        refusal = f"cannot load node {name!r} ({node.op_type}), which jgraph could only carry through unchanged"
+        if any(map(self.loading.catalogue.function, all_nodes([node]))):
+            raise UnsupportedError(f"{refusal}: it calls one of the model's functions. Inline them with onnx.inliner.")
+        texts, inputs = [], {}
+        for source in dict.fromkeys(reads(node)):
+            if source in self.initializers and self.initializers[source].data_type == TensorProto.STRING:
+                texts.append(self.initializers[source])
+                continue
+            if isinstance(self.tensor(source), list):
+                # Until now this sequence was only a list of tensors.
+                if source not in self._producers:
+                    raise UnsupportedError(f"{refusal}: it reads a sequence from outside its function or branch.")
+                self.carry(self._producers[source], self.builder.fresh(source))
+            inputs[source] = self.tensor(source)
+        copy = NodeProto(name=name, op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
+        for key, attribute in self.attributes_of(node).items():
+            copy.attribute.append(attribute)
+            copy.attribute[-1].name = key
+        declared = {} if self.depth else self.loading.declared
+        op = foreign_op(copy, inputs, self.builder, texts, declared, self.opsets)
+        outputs = {output: self.new_name(output) for output in node.output if output}
+        self.add(Node(name, op, tuple(inputs.values()), tuple(outputs.values())))
+        self.tensors.update(outputs)
+
+    def attributes_of(self, node: NodeProto) -> dict[str, AttributeProto]:
+        """A node's attributes by name. Inside a function, one may refer to an attribute of the call."""
+        found = {a.name: self.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
+        return {name: attribute for name, attribute in found.items() if attribute is not None}
 
     def tensor(self, name: str) -> Any:
         """What an ONNX name stands for. Initializers are decoded, and outer tensors captured, on first use."""
         if name in self.tensors or not name:
             return self.tensors.get(name, "")
         if name in self.initializers:
-            arrays = {} if self.depth else self.model.arrays
+            arrays = {} if self.depth else self.loading.arrays
             if name not in arrays:
-                arrays[name] = self.model.array(self.initializers[name])
-            self.tensors[name] = self.builder.constant(arrays[name], self.new_name(name))
+                arrays[name] = self.loading.array(self.initializers[name])
+            if name in self.loading.defaults and not self.depth:
+                default = ops.InputDefault(name, self.loading.defaults[name])
+                self.tensors[name] = self.builder.add_step(name, default, arrays[name], output=name)
+            else:
+                self.tensors[name] = self.builder.constant(arrays[name], self.new_name(name))
         elif self.parent and self.parent.builder is self.builder:
             return self.parent.tensor(name)
         elif self.parent and isinstance(self.builder, SubgraphBuilder):
@@ -116,22 +195,35 @@ class Scope:
     def add(self, node: Node) -> None:
         """Adds a node, or its outputs as constants if they can be computed now."""
         builder = self.builder
+        if node.op.runs_on_host and isinstance(builder, SubgraphBuilder):
+            raise Untraceable(f"{node} cannot run inside a subgraph.")
         try:
             folded = self._may_fold(node) and fold_node(builder, node)
         except ShapeError:
             folded = False  # The builder raises the error again, unless this is a branch that may never run.
-        if not folded:
-            builder.append(node)
+        if folded:
+            self.loading.foldable_bytes -= sum(builder.constants[name].nbytes for name in node.outputs)
+        else:
+            try:
+                builder.append(node)
+            except UnsupportedError as error:
+                # The data decides the shape that the node gives.
+                raise Untraceable(str(error)) from error
+        if node.op.runs_on_host or self._is_after_host(node.inputs):
+            self.loading.after_host.update(node.outputs)
         for name in node.outputs:
             if name in builder.descriptors:
                 limits.check_tensor(name, builder.descriptors[name])
-        self.model.foldable_bytes -= sum(builder.constants[name].nbytes for name in node.outputs) if folded else 0
+
+    def _is_after_host(self, tensors: Iterable[Any]) -> bool:
+        guessed = self.loading.after_host
+        return bool(guessed) and any(isinstance(tensor, str) and tensor in guessed for tensor in tensors)
 
     def _may_fold(self, node: Node) -> bool:
         if not node.op.reads_values or not all(name in self.builder.constants for name in node.inputs if name):
             return not node.op.reads_values
         results = infer_node(node, self.builder.examples)
-        return sum(result.size * result.dtype.itemsize for result in results) <= self.model.foldable_bytes
+        return sum(result.size * result.dtype.itemsize for result in results) <= self.loading.foldable_bytes
 
     def _name(self, node: NodeProto) -> str:
         if node.name and not self.prefix and node.name not in self._node_names:
@@ -145,15 +237,14 @@ class Source:
     """One ONNX node, as its reader sees it. The reader takes every attribute, and defines every output that is used."""
 
     def __init__(self, scope: Scope, node: NodeProto, name: str) -> None:
-        self.scope, self.builder, self.node, self.name = scope, scope.builder, node, name
+        self.scope = scope
+        self.builder = scope.builder
+        self.node = node
+        self.name = name
         self.opset = scope.opsets.get(domain_of(node), 1)
         self.inputs = [scope.tensor(name) for name in node.input]
         self.outputs = list(node.output)
-        self.attributes: dict[str, AttributeProto] = {}
-        for attribute in node.attribute:
-            given = scope.attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
-            if given is not None:
-                self.attributes[attribute.name] = given
+        self.attributes = scope.attributes_of(node)
         self._named = False
 
     def input(self, index: int) -> Any:
@@ -168,7 +259,7 @@ class Source:
         if attribute.type == AttributeProto.STRINGS:
             return [text.decode() for text in value]
         if attribute.type == AttributeProto.TENSOR:
-            return self.scope.model.array(value)
+            return self.scope.loading.array(value)
         return value.decode() if isinstance(value, bytes) else value
 
     def op(self, op_type: type[Op], **given: Any) -> Op:
@@ -184,7 +275,7 @@ class Source:
         """The values of an input that jgraph keeps as an attribute, and that no real model varies."""
         value = self.builder.examples.get(self.input(index))
         if not isinstance(value, np.ndarray):
-            raise self.unsupported(f"takes its {meaning} from the data")
+            raise self.untraceable(f"takes its {meaning} from the data")
         return value
 
     def descriptor(self, index: int) -> Descriptor:
@@ -237,7 +328,7 @@ class Source:
         scope = self.scope
         wanted = {name: index for index, name in enumerate(function.output) if self.uses(index)}
         inner = Scope(
-            scope.model,
+            scope.loading,
             self.builder,
             {**scope.opsets, **opset_versions(function.opset_import)},
             attributes={attribute.name: attribute for attribute in defaults} | self.attributes,
@@ -250,19 +341,19 @@ class Source:
             self.give(tensor, index)
         self.attributes = {}
 
+    def untraceable(self, reason: str) -> Untraceable:
+        """The error that has the node carried through unchanged."""
+        return Untraceable(str(self.unsupported(reason)))
+
     def unsupported(self, reason: str) -> UnsupportedError:
+        """The error that refuses the model."""
         return UnsupportedError(f"cannot load node {self.name!r} ({self.node.op_type}), which {reason}.")
 
     def _node_name(self, op: Op, main: bool) -> str:
         if main and not self._named:
             self._named = True
             return self.name
-        return self.builder.fresh(f"{self.name}/{op.name.lower()}")
-
-
-def domain_of(entry: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
-    """The domain, with "" for ONNX's own in both its spellings."""
-    return "" if entry.domain == "ai.onnx" else entry.domain
+        return self.builder.step(self.name, op.name)
 
 
 def opset_versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:

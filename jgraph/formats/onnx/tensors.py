@@ -1,7 +1,6 @@
 """ONNX's tensors and types, and NumPy's."""
 
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
@@ -13,15 +12,16 @@ from jgraph.ir import Descriptor
 from jgraph.ir.descriptor import UNNAMED
 from jgraph.ir.graph import stored_bits
 
-# Where each tensor starts in an external file, so that a runtime can map it into memory.
-ALIGNMENT = 4096
+
+class Untraceable(UnsupportedError):
+    """A node has no form that JAX could trace. The reader then carries it through unchanged, where it can."""
 
 
 def to_dtype(code: int) -> np.dtype:
     if code not in TensorProto.DataType.values() or code == TensorProto.UNDEFINED:
         raise FileError(f"the model has a tensor of the unknown type {code}.")
     name = TensorProto.DataType.Name(code)
-    if name.startswith(("STRING", "FLOAT6", "FLOAT8E8M0")):
+    if name.startswith(("FLOAT6", "FLOAT8E8M0")):
         raise UnsupportedError(f"the model has a tensor of type {name}, which jgraph cannot compute with.")
     return helper.tensor_dtype_to_np_dtype(code)
 
@@ -30,6 +30,8 @@ def to_array(tensor: TensorProto, model_path: Path | None) -> np.ndarray:
     """A tensor's values as a read-only array."""
     descriptor = Descriptor(tuple(tensor.dims), to_dtype(tensor.data_type))
     limits.check_tensor(tensor.name, descriptor)
+    if tensor.data_type == TensorProto.STRING:
+        raise Untraceable(f"tensor {tensor.name!r} holds strings, which jgraph cannot compute with.")
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
             return unpack(_external_bytes(tensor, descriptor, model_path), descriptor.dtype, descriptor.shape)
@@ -55,20 +57,15 @@ def value_info(name: str, descriptor: Descriptor, with_shape: bool = True) -> Va
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(descriptor.dtype), dims)
 
 
-def fill(tensor: TensorProto, name: str, value: np.ndarray, external: tuple[BinaryIO, str] | None = None) -> None:
-    """Fills an empty tensor. Large values go to `external`, which is an open file and the name that it will have."""
-    tensor.name, tensor.data_type = name, helper.np_dtype_to_tensor_dtype(value.dtype)
-    tensor.dims.extend(value.shape)
-    data = pack(value)
-    if external is None or data.size < ALIGNMENT:
-        tensor.raw_data = data.tobytes()
-        return
-    file, location = external
-    file.write(bytes(-file.tell() % ALIGNMENT))
-    tensor.data_location = TensorProto.EXTERNAL
-    for key, entry in {"location": location, "offset": file.tell(), "length": data.size}.items():
-        tensor.external_data.add(key=key, value=str(entry))
-    file.write(data.data)
+def tensor_header(name: str, value: np.ndarray) -> TensorProto:
+    """A tensor without its values."""
+    return TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(value.dtype), dims=value.shape)
+
+
+def fill(tensor: TensorProto, name: str, value: np.ndarray) -> None:
+    """Fills an empty tensor."""
+    tensor.CopyFrom(tensor_header(name, value))
+    tensor.raw_data = pack(value).tobytes()
 
 
 def _external_bytes(tensor: TensorProto, descriptor: Descriptor, model_path: Path | None) -> np.ndarray:

@@ -1,83 +1,126 @@
 """A graph as an ONNX model."""
 
-import json
-from collections.abc import Iterator
-from dataclasses import replace
-from operator import gt
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Iterator, Mapping
+from numbers import Integral
 
-from onnx import ModelProto, helper
+import numpy as np
+from onnx import ModelProto, ValueInfoProto, helper
 
+from jgraph import ops
 from jgraph.errors import UnsupportedError
-from jgraph.formats.files import check_writable, replacing
-from jgraph.formats.onnx.emitter import Emitter
-from jgraph.formats.onnx.reader import REPORT_KEY
-from jgraph.formats.onnx.runtime_forms import define_folded, for_runtime
-from jgraph.formats.onnx.tensors import value_info
+from jgraph.formats.files import PathLike, user_path
+from jgraph.formats.onnx import opsets, storage
+from jgraph.formats.onnx.carrying import is_container
+from jgraph.formats.onnx.defaults import listed_weights
+from jgraph.formats.onnx.emitter import Emitter, Export
+from jgraph.formats.onnx.properties import PRODUCER, set_properties, source_opset
+from jgraph.formats.onnx.tensors import fill, value_info
 from jgraph.formats.onnx.writers import can_write, write_node
-from jgraph.ir import Graph, Op
-from jgraph.ops.pooling import Pool
+from jgraph.ir import Graph, Node
 from jgraph.passes.layout import to_layout
+from jgraph.targets import Target, target_for_file
 
-# The first opset with 4- and 16-bit codes and blocks of scales. A few ops and dtypes need a later one.
-OPSET = 21
-_LATER_OPSETS = {"RMSNormalization": 23, "float4_e2m1fn": 23, "int2": 25, "uint2": 25, "CumProd": 26}
-
-# Protobuf holds at most 2 GiB, and the nodes need room too.
-LARGEST_EMBEDDED_BYTES = 2**31 - 2**26
+# Before this version every initializer had to be an input too.
+_OLDEST_IR_VERSION = 4
 
 
-def write(graph: Graph, path: Path) -> None:
-    """Writes an ONNX file. Weights that are too large for it go beside it, into a file with ".data" added."""
-    graph = _prepare(graph)
-    with replacing(path) as temporary:
-        if sum(part.nbytes for part in _with_subgraphs(graph)) <= LARGEST_EMBEDDED_BYTES:
-            temporary.write_bytes(_to_model(graph, None).SerializeToString())
-            return
-        data_path = path.with_name(path.name + ".data")
-        check_writable(data_path)
-        with replacing(data_path) as temporary_data, temporary_data.open("wb") as file:
-            temporary.write_bytes(_to_model(graph, (file, data_path.name)).SerializeToString())
+def write(graph: Graph, path: PathLike, target: Target | str | None = None, *, opset: int | None = None) -> None:
+    """Writes an ONNX file. Weights that are too large for it go into a second file beside it. See `to_model`."""
+    storage.store(*_export(graph, target, opset), user_path(path))
 
 
-def to_model(graph: Graph) -> ModelProto:
-    """The ONNX model of a graph, with its weights inside."""
-    return _to_model(_prepare(graph), None)
+def to_model(graph: Graph, *, target: Target | str | None = None, opset: int | None = None) -> ModelProto:
+    """The ONNX model of a graph, with its weights inside.
 
+    Args:
+        graph: A float or quantized graph.
+        target: The runtime whose forms are written. By default the graph's own.
+        opset: The opset. By default the lowest that suffices, from 13 on, or from an older source's if it is float.
 
-def _prepare(graph: Graph) -> Graph:
-    nodes = [node for part in _with_subgraphs(graph) for node in part.nodes]
-    if refused := {node.op.name: node for node in reversed(nodes) if not can_write(node.op)}:
-        listed = ", ".join(map(str, reversed(refused.values())))
-        raise UnsupportedError(f"ONNX has no form for {listed}. Cut the graph before, or use only jgraph's own ops.")
-    report = graph.report
-    if any(getattr(node.op, "layout", None) == "channels_last" for node in nodes):
-        graph = to_layout(graph, "channels_first")
-    return replace(for_runtime(graph), report=report)
+    Returns:
+        The model that `jg.save` would write.
 
+    Raises:
+        UnsupportedError: ONNX has no form for a node, or none in this opset.
 
-def _to_model(graph: Graph, external: tuple[BinaryIO, str] | None) -> ModelProto:
-    parts = list(_with_subgraphs(graph))
-    dtypes = {descriptor.dtype for part in parts for descriptor in part.descriptors.values()}
-    needs = [_opset_for(node.op) for part in parts for node in part.nodes]
-    opset = max([OPSET, *needs, *(_LATER_OPSETS.get(dtype.name, 0) for dtype in dtypes)])
-    model = ModelProto(producer_name="jgraph", opset_import=[helper.make_opsetid("", opset)])
-    model.ir_version = helper.find_min_ir_version_for(model.opset_import)
-    model.graph.input.extend(value_info(name, graph.descriptors[name]) for name in graph.inputs)
-    model.graph.output.extend(value_info(name, graph.descriptors[name]) for name in dict.fromkeys(graph.outputs))
-    Emitter(graph, model.graph, opset, write_node, external).emit_graph()
-    define_folded(model, graph)
-    report = {REPORT_KEY: json.dumps(graph.report.to_dict())} if graph.report else {}
-    helper.set_model_props(model, dict(sorted({**graph.metadata, **report}.items())))
+    Example:
+        >>> import jgraph as jg
+        >>> to_model((jg.Stream((None, 4)) << jg.layers.Relu()).build()).opset_import[0].version
+        13
+    """
+    model, arrays = _export(graph, target, opset)
+    for name, value in arrays.items():
+        fill(model.graph.initializer.add(), name, value)
     return model
 
 
-def _opset_for(op: Op) -> int:
-    # Before opset 22, ONNX's shape inference counts a last window that would start past the input.
-    if isinstance(op, Pool) and op.ceil_mode and (any(op.pads) or any(map(gt, op.strides, op.kernel_shape))):
-        return 22
-    return _LATER_OPSETS.get(op.name, OPSET)
+def _export(
+    source: Graph, target: Target | str | None, opset: int | None
+) -> tuple[ModelProto, Mapping[str, np.ndarray]]:
+    """The model without its initializers, and those by name."""
+    if opset is not None and not (isinstance(opset, Integral) and opsets.OLDEST_OPSET <= opset <= opsets.NEWEST_OPSET):
+        raise UnsupportedError(f"opset must be from {opsets.OLDEST_OPSET} to {opsets.NEWEST_OPSET}, not {opset!r}.")
+    graph = _legalized(source, target_for_file(source, ".onnx", target))
+    emitter = _emit(graph, opset, source_opset(source), shortens_names=source.report is not None)
+    versions = {"": emitter.opset, **emitter.export.domains}
+    model = ModelProto(producer_name=PRODUCER, graph=emitter.proto)
+    model.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in versions.items())
+    model.ir_version = max(helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True), _OLDEST_IR_VERSION)
+    # The emitter has listed the inputs that have defaults, which go last.
+    del model.graph.input[:]
+    model.graph.input.extend(
+        [*(value_info(name, graph.descriptors[name]) for name in graph.inputs), *emitter.proto.input]
+    )
+    for name in listed_weights(source):
+        if name in emitter.arrays and emitter.arrays[name] is source.constants.get(name):
+            model.graph.input.append(value_info(name, source.descriptors[name]))
+    model.graph.output.extend(_output_info(graph, name) for name in dict.fromkeys(graph.outputs))
+    set_properties(model, source)
+    return model, emitter.arrays
+
+
+def _legalized(graph: Graph, target: Target) -> Graph:
+    if any(getattr(node.op, "layout", None) == "channels_last" for node in _all_nodes(graph)):
+        graph = to_layout(graph, "channels_first")
+    graph = target.legalized(graph)
+    refused = {node.op.name: node for node in reversed(_all_nodes(graph)) if not can_write(node.op)}
+    if refused:
+        listed = ", ".join(map(str, reversed(refused.values())))
+        raise UnsupportedError(f"ONNX has no form for {listed}. Save it as .safetensors, or cut the graph before.")
+    return graph
+
+
+def _emit(graph: Graph, chosen: int | None, source: int, shortens_names: bool) -> Emitter:
+    """The graph in the chosen opset, or else in the lowest that has a form for every node."""
+    dtypes = {descriptor.dtype for part in _with_subgraphs(graph) for descriptor in part.descriptors.values()}
+    by_dtype = {dtype.name: opsets.DTYPE_OPSETS.get(dtype.name, 0) for dtype in dtypes}
+    newest_dtype = max(sorted(by_dtype), key=by_dtype.__getitem__)
+    cause = f"its {newest_dtype} tensors"
+    is_quantized = any(isinstance(node.op, ops.Quantize | ops.Dequantize) for node in _all_nodes(graph))
+    lowest = opsets.USUAL_OPSET if is_quantized else min(opsets.USUAL_OPSET, source)
+    opset = max(int(chosen or lowest), by_dtype[newest_dtype])
+    while True:
+        emitter = Emitter(graph, Export(opset, chosen or source, write_node, shortens_names))
+        emitter.emit_graph()
+        if emitter.opset == opset:
+            break
+        opset, cause = emitter.opset, str(emitter.export.raised_by)
+    if chosen is not None and opset != chosen:
+        raise UnsupportedError(f"the graph needs opset {opset} for {cause}, so it cannot be written in opset {chosen}.")
+    return emitter
+
+
+def _output_info(graph: Graph, name: str) -> ValueInfoProto:
+    node = graph.producer(name)
+    if node and isinstance(node.op, ops.Foreign):
+        kind = node.op.to_model().graph.output[node.outputs.index(name)].type
+        if is_container(kind):
+            return helper.make_value_info(name, kind)
+    return value_info(name, graph.descriptors[name])
+
+
+def _all_nodes(graph: Graph) -> list[Node]:
+    return [node for part in _with_subgraphs(graph) for node in part.nodes]
 
 
 def _with_subgraphs(graph: Graph) -> Iterator[Graph]:

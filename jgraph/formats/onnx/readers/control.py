@@ -38,8 +38,11 @@ def _scan(n: Source) -> None:
 
 @reads("Loop")
 def _loop(n: Source) -> None:
+    if not all(isinstance(tensor, str) for tensor in n.inputs):
+        raise n.untraceable("has a sequence as its state")
     states = [n.builder.descriptors.get(name) for name in n.inputs[2:]]
-    counter, condition = Descriptor((), np.dtype(np.int64)), Descriptor((), np.dtype(bool))
+    counter = Descriptor((), np.dtype(np.int64))
+    condition = Descriptor((), np.dtype(bool))
     (body,), captured = close([_read_body(n, n.take("body"), [counter, condition, *states])])
     n.finish(ops.Loop(body, len(captured)), n.input(0), n.input(1), *n.inputs[2:], *captured)
 
@@ -47,7 +50,8 @@ def _loop(n: Source) -> None:
 @reads("Shape", "Size")
 def _shape(n: Source) -> None:
     """The shape of a captured tensor is taken outside, so that a subgraph that computes sizes needs no data."""
-    op, x = n.op(getattr(ops, n.node.op_type)), n.inputs[0]
+    op = n.op(getattr(ops, n.node.op_type))
+    x = n.inputs[0]
     if isinstance(n.builder, SubgraphBuilder) and n.builder.origin(x) and not n.builder.is_fixed(x):
         n.give(_add_outermost(n.builder, op, x, n.name))
     else:
@@ -57,7 +61,8 @@ def _shape(n: Source) -> None:
 def _add_outermost(builder: GraphBuilder, op: Op, tensor: str, name: str) -> str:
     if isinstance(builder, SubgraphBuilder) and (origin := builder.origin(tensor)):
         return builder.capture(_add_outermost(builder.outer, op, origin, name))
-    return builder.add(op, tensor, name=(name := builder.fresh(name)), output=name)
+    name = builder.fresh(name)
+    return builder.add(op, tensor, name=name, output=name)
 
 
 def _read_body(n: Source, graph: GraphProto, inputs: Sequence[Descriptor | None]) -> tuple[SubgraphBuilder, list[str]]:
@@ -66,7 +71,7 @@ def _read_body(n: Source, graph: GraphProto, inputs: Sequence[Descriptor | None]
     scope.tensors = {v.name: builder.parameter(v.name, kind) for v, kind in zip(graph.input, inputs, strict=True)}
     outputs = scope.read(graph.node, [value.name for value in graph.output])
     if not all(isinstance(tensor, str) for tensor in (*n.inputs, *outputs)):
-        raise n.unsupported("passes a sequence to or from its subgraph")
+        raise n.untraceable("passes a sequence to or from its subgraph")
     return builder, outputs
 
 
@@ -79,8 +84,9 @@ def _inline(n: Source, branch: GraphProto) -> None:
 
 
 def _inner_scope(n: Source, graph: GraphProto, builder: GraphBuilder, prefix: str = "") -> Scope:
-    outer, initializers = n.scope, {tensor.name: tensor for tensor in graph.initializer}
-    return Scope(outer.model, builder, outer.opsets, outer, outer.attributes, prefix, outer.depth + 1, initializers)
+    outer = n.scope
+    initializers = {tensor.name: tensor for tensor in graph.initializer}
+    return Scope(outer.loading, builder, outer.opsets, outer, outer.attributes, prefix, outer.depth + 1, initializers)
 
 
 def _without_axis(whole: Descriptor, axis: int) -> Descriptor:

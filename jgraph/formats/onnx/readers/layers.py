@@ -1,4 +1,6 @@
-"""Readers of the layers that ONNX spells otherwise than jgraph."""
+"""Readers of the layers whose ONNX form differs from jgraph's."""
+
+from collections.abc import Sequence
 
 from jgraph import ops
 from jgraph.formats.onnx.readers.table import integers, like_input, read_as_function, reads
@@ -7,12 +9,14 @@ from jgraph.ir.builder import Operand
 
 
 @reads("Gemm")
-def _gemm(n: Source) -> None:
-    """`alpha * a @ b + beta * bias`. A factor goes into the constant that it scales, where there is one."""
+def read_gemm(n: Source, after: Sequence[Step] = ()) -> None:
+    """`alpha * a @ b + beta * bias`, then the steps `after`. A factor goes into the constant that it scales, if any."""
     if n.opset >= 29 and n.descriptor(0).ndim != 2:
         read_as_function(n)
         return
-    a, b, alpha, beta = n.inputs[0], n.inputs[1], n.take("alpha", 1.0), n.take("beta", 1.0)
+    a, b = n.inputs[:2]
+    alpha = n.take("alpha", 1.0)
+    beta = n.take("beta", 1.0)
 
     def scaled(tensor: str, factor: float) -> str:
         return tensor if factor == 1 else n.add(ops.Mul(), tensor, like_input(n, factor))
@@ -21,10 +25,12 @@ def _gemm(n: Source) -> None:
         a = n.add(ops.Transpose((1, 0)), a)
     bias = scaled(n.inputs[2], beta) if n.input(2) and beta else ""
     if alpha == 1 or b in n.builder.constants:
-        n.finish(n.op(ops.Gemm), a, scaled(b, alpha), bias)
+        steps: list[Step] = [(n.op(ops.Gemm), scaled(b, alpha), bias)]
     else:
-        steps: list[Step] = [(n.op(ops.Gemm), b), (ops.Mul(), like_input(n, alpha))]
-        n.chain(a, [*steps, (ops.Add(), bias)] if bias else steps)
+        steps = [(n.op(ops.Gemm), b), (ops.Mul(), like_input(n, alpha))]
+        if bias:
+            steps.append((ops.Add(), bias))
+    n.chain(a, [*steps, *after])
 
 
 @reads("Clip")
@@ -84,11 +90,11 @@ def _group_normalization(n: Source) -> None:
 
 @reads("MaxPool")
 def _max_pool(n: Source) -> None:
+    if n.uses(1) and n.take("storage_order"):
+        raise n.untraceable("counts positions column by column")
     op = n.op(ops.MaxPool)
     n.finish(op, n.inputs[0], outputs=[0])
     if n.uses(1):
-        if n.take("storage_order"):
-            raise n.unsupported("counts positions column by column")
         n.finish(ops.ArgMaxPool(**vars(op)), n.inputs[0], outputs=[1])
 
 

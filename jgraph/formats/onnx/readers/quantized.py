@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from jgraph import ops
 from jgraph.formats.onnx.readers.layers import softmax_steps
@@ -18,10 +19,11 @@ MS = "com.microsoft."
 @reads("QuantizeLinear", MS + "QuantizeLinear")
 def _quantize(n: Source) -> None:
     n.take("precision")
-    if not n.take("saturate", 1):
-        raise n.unsupported("does not saturate")
-    code = n.take("output_dtype")
-    parameters = _parameters(n, n.inputs[1], n.input(2), to_dtype(code) if code else np.dtype(np.uint8))
+    dtype = to_dtype(n.take("output_dtype") or TensorProto.UINT8)
+    # Integers always saturate, whatever the attribute says.
+    if not n.take("saturate", 1) and (n.descriptor(2).dtype if n.input(2) else dtype).name.startswith("float8"):
+        raise n.untraceable("does not saturate")
+    parameters = _parameters(n, n.inputs[1], n.input(2), dtype)
     n.finish(n.op(ops.Quantize), n.inputs[0], *parameters)
 
 
@@ -128,6 +130,25 @@ def _matmul_n_bits(n: Source) -> None:
     middle = np.full((blocks, columns), 2 ** (bits - 1), dtype)
     parameters = scales.reshape(columns, blocks).T, middle if zero_points is None else by_column(zero_points, blocks)
     _dense(n, n.inputs[0], n.add(ops.Dequantize(0, block_size), by_column(packed, rows), *parameters), n.input(5))
+
+
+@reads(MS + "GatherBlockQuantized")
+def _gather_blocks(n: Source) -> None:
+    """Rows of a table that is quantized in blocks. A uint8 table may hold two or four codes in each byte."""
+    bits, axis, block_size = n.take("bits", 4), n.take("quantize_axis", 1), n.take("block_size", 128)
+    codes, scale = n.known(0, "table"), n.known(2, "scales")
+    zero_point = n.known(3, "zero points") if n.input(3) else np.zeros(scale.shape, codes.dtype)
+    if codes.dtype == np.uint8:
+        dtype = np.dtype(f"uint{bits}")
+
+        def unpacked(data: np.ndarray) -> np.ndarray:
+            return unpack(data.reshape(-1), dtype, (*data.shape[:-1], data.shape[-1] * 8 // bits))
+
+        codes = unpacked(codes)
+        middle = np.full(scale.shape, 2 ** (bits - 1), dtype)
+        zero_point = unpacked(zero_point)[..., : scale.shape[-1]] if n.input(3) else middle
+    table = n.add(ops.Dequantize(axis, block_size), codes, scale, zero_point)
+    n.finish(ops.Gather(n.take("gather_axis", 0)), table, n.inputs[1])
 
 
 def dequantized(n: Source, codes: str, scale: str, zero_point: str, axis: int = 1) -> str:

@@ -55,7 +55,7 @@ def _split(n: Source) -> None:
     else:
         length, step = n.descriptor(0).dims[axis], n.constant(1) if n.input(1) else np.array(1)
         if isinstance(length, str) or step is None:
-            raise n.unsupported("gives a sequence whose length may vary")
+            raise n.untraceable("gives a sequence whose length may vary")
         limits.check_node_count(count := -(-length // step.item()))
         sizes = np.diff(integers([*range(0, length, step.item()), length]))
     items = n.add_all(n.op(ops.Split, axis=axis), n.inputs[0], sizes, count=count, main=True)
@@ -64,5 +64,5 @@ def _split(n: Source) -> None:
 
 def _position(n: Source, index: int) -> int:
     if (position := n.constant(index)) is None:
-        raise n.unsupported("takes a position that may vary")
+        raise n.untraceable("takes a position that may vary")
     return int(position.item())

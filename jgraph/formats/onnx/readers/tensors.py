@@ -1,4 +1,4 @@
-"""Readers of the ops that make, move and reduce tensors, in their old and new spellings."""
+"""Readers of the ops that make, move and reduce tensors, in their old and new forms."""
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +14,7 @@ from jgraph.numerics.arrays import is_float
 def _constant(n: Source) -> None:
     (key,) = n.attributes
     if key in ("sparse_value", "value_string", "value_strings"):
-        raise n.unsupported(f"holds a {key.replace('_', ' ')}")
+        raise n.untraceable(f"holds a {key.replace('_', ' ')}")
     n.give(np.asarray(n.take(key), None if key == "value" else np.float32 if "float" in key else np.int64))
 
 
@@ -41,7 +41,8 @@ def _identity(n: Source) -> None:
 def _dropout(n: Source) -> None:
     if n.input(2) and n.known(2, "training mode") and (not n.input(1) or n.known(1, "ratio")):
         raise n.unsupported("is in training mode; export the model for inference")
-    n.take("ratio"), n.take("seed")
+    n.take("ratio")
+    n.take("seed")
     n.give(n.inputs[0])
     if n.uses(1):
         kept = np.array(True) if n.opset >= 10 else like_input(n, 1)
@@ -51,9 +52,13 @@ def _dropout(n: Source) -> None:
 @reads("Cast", "CastLike")
 def _cast(n: Source) -> None:
     dtype = n.descriptor(1).dtype if n.node.op_type == "CastLike" else to_dtype(n.take("to"))
-    x, saturate = n.inputs[0], n.take("saturate", 1)
+    if dtype.hasobject:
+        raise n.untraceable("makes strings")
+    x = n.inputs[0]
+    saturate = n.take("saturate", 1)
     n.take("round_mode")
-    if x in n.builder.descriptors and n.descriptor(0).dtype == dtype:
+    # Behind an op on the host the dtype may be a guess, so the cast stays.
+    if x in n.builder.descriptors and n.descriptor(0).dtype == dtype and x not in n.scope.loading.after_host:
         n.give(x)
         return
     if dtype.name.startswith("float") and not is_float(dtype) and saturate:
@@ -127,8 +132,9 @@ def _pad(n: Source) -> None:
 @reads("Resize", "Upsample")
 def _resize(n: Source) -> None:
     if n.node.op_type == "Resize" and n.opset >= 11:
-        op, empty = n.op(ops.Resize), [(value := n.constant(i)) is not None and not value.size for i in range(4)]
-        n.finish(op, n.inputs[0], *(None if empty[index] else n.input(index) for index in (1, 2, 3)))
+        # An empty tensor stands for an input that is left out.
+        is_empty = [(value := n.constant(index)) is not None and not value.size for index in range(4)]
+        n.finish(n.op(ops.Resize), n.inputs[0], *(None if is_empty[index] else n.input(index) for index in (1, 2, 3)))
         return
     scales = np.array(n.take("scales"), np.float32) if "scales" in n.attributes else n.inputs[1]
     mode = n.take("mode", "nearest").replace("bilinear", "linear")
@@ -146,6 +152,12 @@ def _resize(n: Source) -> None:
 @reads("GridSample")
 def _grid_sample(n: Source) -> None:
     n.finish(n.op(ops.GridSample, mode=n.take("mode", "linear").removeprefix("bi")), *n.inputs)
+
+
+@reads("RoiAlign")
+def _roi_align(n: Source) -> None:
+    older = {"coordinate_transformation_mode": "output_half_pixel"} if n.opset < 16 else {}
+    n.finish(n.op(ops.RoiAlign, **older), *n.inputs)
 
 
 @reads("Sum", "Mean")

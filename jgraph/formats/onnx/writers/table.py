@@ -1,0 +1,64 @@
+"""The table of writers, and the one that serves most ops."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from jgraph import ops
+from jgraph.errors import UnsupportedError
+from jgraph.formats.attributes import changed_attributes
+from jgraph.formats.onnx.emitter import Emitter
+from jgraph.ir import Node, Op
+
+# Takes the emitter, the node and the node's op.
+Writer = Callable[[Emitter, Node, Any], None]
+
+_WRITERS: dict[type[Op], Writer] = {}
+ONNX_NAMES = {
+    "ArgMaxPool": "MaxPool",
+    "Quantize": "QuantizeLinear",
+    "Dequantize": "DequantizeLinear",
+    "DynamicQuantize": "DynamicQuantizeLinear",
+}
+
+
+def can_write(op: Op) -> bool:
+    """Whether ONNX has a form for an op. A target's own ops name theirs in `onnx_name`, as "Op" or "domain.Op"."""
+    if type(op) in _WRITERS or hasattr(op, "onnx_name") or type(op).__module__.startswith("jgraph.backends."):
+        return True
+    return getattr(ops, op.name, None) is type(op) and onnx.defs.has(ONNX_NAMES.get(op.name, op.name))
+
+
+def write_node(e: Emitter, node: Node) -> None:
+    if getattr(node.op, "layout", None) == "channels_last":
+        raise UnsupportedError(f"ONNX has no form for {node} with channels last.")
+    _WRITERS.get(type(node.op), write_regular)(e, node, node.op)
+
+
+def write_regular(e: Emitter, node: Node, op: Op, **attributes: Any) -> None:
+    """Writes an op with ONNX's inputs, and with ONNX's attributes and their defaults."""
+    op_type = getattr(op, "onnx_name", None) or ONNX_NAMES.get(op.name, op.name)
+    e.finish(node, op_type, *node.inputs, **changed_attributes(op) | attributes)
+
+
+def writes(*op_types: type[Op]) -> Callable[[Writer], Writer]:
+    """Makes a function the writer of these ops."""
+
+    def register(writer: Writer) -> Writer:
+        _WRITERS.update(dict.fromkeys(op_types, writer))
+        return writer
+
+    return register
+
+
+def integers(values: object) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+def with_all_outputs(e: Emitter, node: Node, count: int) -> Node:
+    """The node with a name for each of its op's outputs, where ONNX does not let one be left out."""
+    unused = [e.fresh(f"{node.name}/unused") for _ in range(len(node.outputs), count)]
+    return replace(node, outputs=(*node.outputs, *unused))
