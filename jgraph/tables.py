@@ -1,8 +1,9 @@
 """Plain tables: what every report is made of, whatever medium shows it."""
 
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -31,11 +32,15 @@ class Decibels(float):
 class Bytes(int):
     """A size that shows in kB, MB or GB."""
 
+    @property
+    def unit(self) -> tuple[str, int]:
+        """The largest unit that it reaches, and the bytes in one."""
+        units = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
+        return next(((name, size) for name, size in units if abs(self) >= size), ("B", 1))
+
     def __str__(self) -> str:
-        for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-            if abs(self) >= size:
-                return f"{self / size:.2f} {unit}"
-        return f"{int(self)} B"
+        name, size = self.unit
+        return f"{int(self)} B" if size == 1 else f"{self / size:.2f} {name}"
 
 
 class Seconds(float):
@@ -64,6 +69,17 @@ def shorten(text: object, length: int = 44) -> str:
 def counted(count: int, noun: str) -> str:
     """A count with its noun, as in "1 layer" and "1,024 layers"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def like_names(names: Iterable[str]) -> dict[str, list[str]]:
+    """Three or more names that differ only in numbers, such as a cache's layers, under a pattern. Others stay alone."""
+    by_pattern: dict[str, list[str]] = {}
+    for name in names:
+        by_pattern.setdefault(re.sub(r"\d+", "*", name), []).append(name)
+    groups = {}
+    for pattern, group in by_pattern.items():
+        groups |= {pattern: group} if len(group) > 2 else {name: [name] for name in group}
+    return groups
 
 
 def show(value: Any) -> str:

@@ -7,7 +7,7 @@ import os
 from functools import cache
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
@@ -16,6 +16,9 @@ from jgraph.errors import FileError, UnsupportedError
 from jgraph.formats.files import check_writable, user_path, write_file
 from jgraph.ir import Graph
 from jgraph.tables import Table, Tabular, show
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # A notebook stores every output, so it gets less than a saved page does.
 NOTEBOOK_ROWS = 200
@@ -28,8 +31,21 @@ def fragment(value: Tabular) -> str:
     return _templates().get_template("fragment.html").render(sections=[_section(value, NOTEBOOK_ROWS)])
 
 
-def save_html(path: str | os.PathLike, *values: Any, title: str = "jgraph report") -> None:
-    """Writes reports, graphs and plots as one self-contained page."""
+def save_html(path: str | os.PathLike[str], *values: "Tabular | Figure", title: str = "jgraph report") -> None:
+    """Writes reports, graphs and plots as one page, which needs no script and no other file.
+
+    Args:
+        path: An .html file.
+        *values: What to show, in order: graphs, results such as an evaluation, and matplotlib figures.
+        title: The page's heading.
+
+    Raises:
+        FileError: The path has another suffix, or cannot be written.
+
+    Example:
+        >>> import jgraph as jg
+        >>> jg.display.save_html("page.html", jg.Recipe("w4"), title="My recipe")
+    """
     check_page_path(user_path(path))
     sections = [_section(value, None) for value in values]
     page = _templates().get_template("page.html").render(title=title, sections=sections)

@@ -1,16 +1,12 @@
-"""A graph as people read it: its layers, without the bookkeeping between them, and which blocks repeat."""
+"""A graph as people read it: its layers, without the bookkeeping between them."""
 
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from jgraph.ir import Graph, Node
-from jgraph.ops import Dequantize, DynamicQuantize, FakeQuant, Quantize
+from jgraph.ops import Dequantize, DynamicFakeQuant, DynamicQuantize, FakeQuant, Quantize
 
-LONGEST_BLOCK = 300
-# Folding away fewer boxes than this hides more than it helps.
-LEAST_SAVING = 4
+INPUT = "Input"
+_LAYER_ENDINGS = ("Normalization", "Pool", "Suppression")
 
 
 @dataclass(frozen=True)
@@ -22,7 +18,8 @@ class Box:
         weights: Its weights' types, likewise.
         sources: The places in the outline of the boxes that feed it.
         reads_codes: Whether all its activations arrive quantized.
-        outputs: The graph's outputs that it gives.
+        outputs: The name and type of each of the graph's outputs that it gives.
+        is_small: Whether it is no layer in its own right: it has no weights or body, and neither pools nor normalizes.
     """
 
     name: str
@@ -32,26 +29,14 @@ class Box:
     sources: tuple[int, ...] = ()
     reads_codes: bool = False
     quantized_weights: bool = False
-    outputs: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Repeat:
-    """`count` equal blocks of `length` boxes, one after another from place `start`."""
-
-    start: int
-    length: int
-    count: int
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.length * self.count
+    outputs: tuple[tuple[str, str], ...] = ()
+    is_small: bool = False
 
 
 def outline(graph: Graph) -> list[Box]:
     """The inputs and layers in order. Quantize and Dequantize become types, and shape arithmetic is left out."""
     types = {name: dict.fromkeys([str(graph.descriptors[name]), _stored_type(graph, name)]) for name in graph.inputs}
-    boxes = [Box(name, "Input", tuple(types[name])) for name in graph.inputs]
+    boxes = [Box(name, INPUT, tuple(types[name])) for name in graph.inputs]
     places = {name: place for place, name in enumerate(graph.inputs)}
     quantized: set[str] = set()
     for node in graph.nodes:
@@ -74,57 +59,20 @@ def outline(graph: Graph) -> list[Box]:
                 tuple(dict.fromkeys(places[name] for name in activations)),
                 reads_codes=quantized.issuperset(activations),
                 quantized_weights=codes != weights,
+                is_small=not (weights or node.op.subgraphs or node.op.name.endswith(_LAYER_ENDINGS)),
             )
         )
     for name in graph.outputs:
         if name in places:
-            boxes[places[name]] = replace(boxes[places[name]], outputs=(*boxes[places[name]].outputs, name))
+            box = boxes[places[name]]
+            boxes[places[name]] = replace(box, outputs=(*box.outputs, (name, str(graph.descriptors[name]))))
     return boxes
 
 
-def find_repeats(boxes: Sequence[Box]) -> list[Repeat]:
-    """Runs of blocks with the same ops, types and wiring, which do not overlap."""
-    kinds: dict[Hashable, int] = {}
-    looks = (box if box.op == "Input" else replace(box, name="", sources=(len(box.sources),)) for box in boxes)
-    tokens = np.array([kinds.setdefault(look, len(kinds)) for look in looks])
-    runs = []
-    for length in range(1, min(LONGEST_BLOCK, len(boxes) // 2) + 1):
-        edges = np.flatnonzero(np.diff(tokens[:-length] == tokens[length:], prepend=False, append=False))
-        starts, spans = edges[::2], edges[1::2] - edges[::2]
-        long = spans >= max(length, LEAST_SAVING)
-        runs += [(span, length, start) for span, start in zip(spans[long].tolist(), starts[long].tolist())]
-    repeats, taken = [], np.zeros(len(boxes), bool)
-    for span, length, start in sorted(runs, key=lambda run: (-run[0], run[1])):
-        stop = start + span + length
-        if (free := start + np.flatnonzero(~taken[start:stop])).size < 2 * length:
-            continue
-        repeat = _best_cut(boxes, int(free[0]), int(free[-1]) + 1, length)
-        saving = repeat.stop - repeat.start - length
-        if saving >= LEAST_SAVING and not taken[repeat.start : repeat.stop].any() and _same_wiring(boxes, repeat):
-            taken[repeat.start : repeat.stop] = True
-            repeats.append(repeat)
-    return repeats
-
-
-def _best_cut(boxes: Sequence[Box], start: int, stop: int, length: int) -> Repeat:
-    """Where the run has room to spare, the blocks begin where the fewest boxes feed them from outside."""
-    count, spare = divmod(stop - start, length)
-
-    def feeders(first: int) -> int:
-        return len({source for box in boxes[first : first + length] for source in box.sources if source < first})
-
-    return Repeat(min(range(start, start + spare + 1), key=feeders), length, count)
-
-
-def _same_wiring(boxes: Sequence[Box], repeat: Repeat) -> bool:
-    def wiring(first: int) -> list[list[int]]:
-        return [[max(source - first, -1) for source in box.sources] for box in boxes[first : first + repeat.length]]
-
-    return all(wiring(first) == wiring(repeat.start) for first in range(repeat.start, repeat.stop, repeat.length))
-
-
 def _converts(node: Node | None) -> bool:
-    return node is not None and isinstance(node.op, Quantize | Dequantize | FakeQuant | DynamicQuantize)
+    return node is not None and isinstance(
+        node.op, Quantize | Dequantize | FakeQuant | DynamicQuantize | DynamicFakeQuant
+    )
 
 
 def _stored_type(graph: Graph, tensor: str) -> str:

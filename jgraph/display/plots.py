@@ -4,20 +4,40 @@ import io
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jgraph.analysis import Comparison, Evaluation, Sensitivity, TensorPair, TunedRecipe
 from jgraph.errors import GraphError, UnsupportedError, require
 from jgraph.ir import Graph
-from jgraph.tables import shorten
+from jgraph.tables import Bytes, shorten
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 BINS = 120
+MARKERS = "os^D"
+COLOURS = 10  # In matplotlib's default cycle.
+LOWER_IS_BETTER = ("perplexity", "KL divergence")
 
 
-def plot_histogram(pair: TensorPair) -> Any:
-    """A tensor's float and quantized values, with its clip range. `pair` is `comparison[name]`."""
+def plot_histogram(pair: TensorPair) -> "Figure":
+    """A tensor's float and quantized values, with its clip range.
+
+    Args:
+        pair: `comparison[name]`, from `jg.compare`.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 8)) << jg.layers.Dense(4, name="fc")).build()
+        >>> x = np.random.default_rng(0).normal(size=(16, 8))
+        >>> q = jg.quantize(graph, recipe="w8")
+        >>> figure = jg.display.plot_histogram(jg.compare(q, x, reference=graph)["fc"])
+    """
     figure, axes = _figure(pair.error.name, "value", "count")
     series = {"float": pair.reference, "quantized": pair.quantized}
     series = {label: values[np.isfinite(values)].astype(np.float32) for label, values in series.items()}
@@ -38,18 +58,34 @@ def plot_histogram(pair: TensorPair) -> Any:
     return figure
 
 
-def plot_channels(source: TensorPair | Graph, layer: str | None = None, *, axis: int | None = None) -> Any:
+def plot_channels(source: TensorPair | Graph, layer: str | None = None, *, axis: int | None = None) -> "Figure":
     """Each channel's range: of an activation, given `comparison[name]`, or of a weight, given a graph and a layer.
 
     Args:
+        source: `comparison[name]` from `jg.compare`, or a graph.
+        layer: For a graph, the layer whose weight to show.
         axis: The channel axis. By default a weight's output channels, and for an activation axis 1 if the tensor
             looks like NCHW, otherwise the last.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        GraphError: There is no such layer, or it has no weight.
+
+    Example:
+        >>> import jgraph as jg
+        >>> graph = (jg.Stream((None, 8)) << jg.layers.Dense(4, name="fc")).build()
+        >>> figure = jg.display.plot_channels(graph, "fc")
     """
     if isinstance(source, Graph):
-        title, clip = f"{layer}: weight", None
+        title = f"{layer}: weight"
+        clip = None
         values, natural = _weight(source, str(layer))
     else:
-        title, clip, values = source.error.name, source.error.clip, source.reference
+        title = source.error.name
+        clip = source.error.clip
+        values = source.reference
         natural = 1 if values.ndim == 4 and values.shape[1] != values.shape[2] == values.shape[3] else -1
     axis = (natural if axis is None else axis) % values.ndim
     channels = np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1).astype(np.float32)
@@ -62,8 +98,22 @@ def plot_channels(source: TensorPair | Graph, layer: str | None = None, *, axis:
     return figure
 
 
-def plot_error(comparison: Comparison) -> Any:
-    """SQNR along the depth of the graph. The steepest drops to a new low are named."""
+def plot_error(comparison: Comparison) -> "Figure":
+    """SQNR along the depth of the graph. The steepest drops to a new low are named.
+
+    Args:
+        comparison: The result of `jg.compare`.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 8)) << jg.layers.Dense(4, name="fc")).build()
+        >>> x = np.random.default_rng(0).normal(size=(16, 8))
+        >>> q = jg.quantize(graph, recipe="w8")
+        >>> figure = jg.display.plot_error(jg.compare(q, x, reference=graph))
+    """
     errors = [error for error in comparison.errors.values() if math.isfinite(error.sqnr)]
     sqnr = np.array([error.sqnr for error in errors])
     figure, axes = _figure("Error along the depth", "tensor, in the order of the graph", "SQNR (dB)")
@@ -71,14 +121,29 @@ def plot_error(comparison: Comparison) -> Any:
     drops = np.diff(np.minimum.accumulate(sqnr))
     for place in np.argsort(drops)[:3] + 1:
         if drops[place - 1] < 0:
-            axes.plot(place, sqnr[place], "o", label=f"{drops[place - 1]:.1f} dB at {_text(errors[place].name)}")
+            label = f"{_text(errors[place].name)}: down {-drops[place - 1]:.1f} dB, to {sqnr[place]:.1f} dB"
+            axes.plot(place, sqnr[place], "o", label=label)
     if (drops < 0).any():
-        axes.legend()
+        axes.legend(title="Steepest drops to a new low", fontsize="small", title_fontsize="small")
     return figure
 
 
-def plot_sensitivity(sensitivity: Sensitivity, top: int = 15) -> Any:
-    """The weights and activations with the largest shares of the output's error, from `jg.sensitivity`."""
+def plot_sensitivity(sensitivity: Sensitivity, top: int = 15) -> "Figure":
+    """The weights and activations with the largest shares of the output's error.
+
+    Args:
+        sensitivity: The result of `jg.sensitivity`.
+        top: How many to show.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 8)) << jg.layers.Dense(4, name="fc")).build()
+        >>> x = np.random.default_rng(0).normal(size=(16, 8))
+        >>> figure = jg.display.plot_sensitivity(jg.sensitivity(graph, x))
+    """
     shares = sorted(sensitivity.shares.items(), key=lambda item: -item[1])[:top]
     figure, axes = _figure("Sensitivity", "share of the output error (%)", "", height=1.2 + 0.2 * len(shares))
     bars = axes.barh(range(len(shares)), [100 * share for _, share in shares])
@@ -89,26 +154,64 @@ def plot_sensitivity(sensitivity: Sensitivity, top: int = 15) -> Any:
     return figure
 
 
-def plot_tradeoff(results: TunedRecipe | Mapping[str, Evaluation], measure: str | None = None) -> Any:
-    """Accuracy against size, from `jg.tune`'s result or from evaluations by name.
+def plot_tradeoff(results: TunedRecipe | Mapping[str, Evaluation], measure: str | None = None) -> "Figure":
+    """Accuracy against size.
 
     Args:
+        results: The result of `jg.tune`, or evaluations by name. A line joins those that no smaller one beats.
         measure: For evaluations: a score's name, "agreement" or "sqnr". By default, the first that they all have.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        UnsupportedError: Not all the evaluations have that measure.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 8)) << jg.layers.Dense(4, name="fc")).build()
+        >>> x = np.random.default_rng(0).normal(size=(16, 8))
+        >>> q = jg.quantize(graph, recipe="w8")
+        >>> figure = jg.display.plot_tradeoff({"w8": jg.evaluate(q, x, reference=graph)}, "sqnr")
     """
     if not isinstance(results, Mapping):
-        figure, axes = _figure("Accuracy against size", "size (MB)", results.measure)
-        axes.plot([point.size / 1e6 for point in results.curve], [point.value for point in results.curve], marker=".")
+        unit, bytes_per_unit = Bytes(max((point.size for point in results.curve), default=0)).unit
+        figure, axes = _figure("Accuracy against size", f"size ({unit})", results.measure)
+        axes.plot(*np.transpose([(point.size / bytes_per_unit, point.value) for point in results.curve]), marker=".")
         if results.chosen:
-            axes.plot(results.chosen.size / 1e6, results.chosen.value, "o", label="chosen")
+            axes.plot(results.chosen.size / bytes_per_unit, results.chosen.value, "o", label="chosen")
             axes.legend()
         return figure
     measures = [_measures(evaluation) for evaluation in results.values()]
     measure = _common_measure(measures, measure)
-    figure, axes = _figure("Accuracy against size", "size (MB)", "SQNR (dB)" if measure == "sqnr" else measure)
-    for (name, evaluation), values in zip(results.items(), measures):
-        axes.plot(evaluation.size / 1e6, values[measure], "o", label=f" {_text(name)}")
-    axes.legend()
+    unit, bytes_per_unit = Bytes(max(evaluation.size for evaluation in results.values())).unit
+    points = np.array(
+        [(each.size / bytes_per_unit, values[measure]) for each, values in zip(results.values(), measures)]
+    )
+    sign = -1 if measure in LOWER_IS_BETTER else 1
+    best = _unbeaten(points[:, 0], sign * points[:, 1])
+    # Past the last pair of a colour and a marker, only the best can be told apart.
+    named = list(range(len(points))) if len(points) <= COLOURS * len(MARKERS) else best[: COLOURS * len(MARKERS)]
+    label = "SQNR (dB)" if measure == "sqnr" else measure
+    figure, axes = _figure("Accuracy against size", f"size ({unit})", label, height=max(3.2, 0.4 + 0.19 * len(named)))
+    if len(points) > 2:
+        axes.plot(*points[best].T, color="grey", linewidth=1, zorder=1)
+        axes.scatter(*np.delete(points, named, axis=0).T, color="grey", s=8)
+    names = list(results)
+    for number, index in enumerate(named):
+        style = f"C{number % COLOURS}{MARKERS[number // COLOURS]}"
+        axes.plot(*points[index], style, alpha=0.85, label=f" {_text(names[index])}")
+    figure.legend(loc="outside right upper", fontsize="small", frameon=False, labelspacing=0.35)
     return figure
+
+
+def _unbeaten(sizes: np.ndarray, merits: np.ndarray) -> list[int]:
+    """The places of the points that are better than all smaller ones, from the smallest up."""
+    best: list[int] = []
+    for index in np.lexsort((-merits, sizes)).tolist():
+        if not best or merits[index] > merits[best[-1]]:
+            best.append(index)
+    return best
 
 
 def _measures(evaluation: Evaluation) -> dict[str, float]:

@@ -1,5 +1,6 @@
 from xml.etree import ElementTree
 
+import jax
 import numpy as np
 import pygraphviz
 import pytest
@@ -8,7 +9,8 @@ import jgraph as jg
 from jgraph import ops
 from jgraph.display import save_diagram, to_dot, to_svg
 from jgraph.display.diagram import FILLS
-from jgraph.display.outline import Repeat, find_repeats, outline
+from jgraph.display.folding import Repeat, find_repeats
+from jgraph.display.outline import outline
 from jgraph.layers import Add, Dense, Output, Relu
 
 
@@ -71,3 +73,34 @@ def test_saving(tmp_path):
     assert "stem" in texts((tmp_path / "graph.svg").read_text(encoding="utf-8"))
     with pytest.raises(jg.Error, match=r"\.svg or \.dot"):
         save_diagram(tmp_path / "graph.png", graph)
+
+
+def test_attention_is_one_box_and_a_caches_layers_are_one_input_and_one_output():
+    weight = np.eye(8, dtype=np.float32)
+
+    def decoder(inputs):
+        x, outputs = inputs["x"], {}
+        for layer in range(4):
+            query, key, value = (x @ (weight * (layer + part + 2)) for part in range(3))
+            key = outputs[f"present.{layer}"] = key * inputs[f"past.{layer}"]
+            x = jax.nn.softmax(query @ key.transpose(0, 2, 1) / 3) @ value @ (weight * (layer + 9))
+        return outputs | {"y": x}
+
+    example = np.ones((1, 5, 8), np.float32)
+    graph = jg.trace(decoder, {"x": example, **{f"past.{layer}": example for layer in range(4)}})
+    shown = texts(to_svg(graph))
+    assert "Softmax" not in shown
+    assert 1 <= sum(text.startswith("Attention") for text in shown) <= 2
+    assert "past.* (4)" in shown
+    assert "Softmax" in texts(to_svg(graph, fold=False))
+
+
+def test_a_long_graph_has_the_proportions_of_a_screen():
+    stream = jg.Stream((None, 4))
+    for width in range(1, 61):
+        stream << Dense(width, name=f"layer{width}")
+    svg = ElementTree.fromstring(to_svg(stream.build()))
+    _, _, width, height = map(float, svg.get("viewBox").split())
+    assert 0.7 < width / height < 2.5
+    places = {text.text: float(text.get("x")) for text in svg.iter("{http://www.w3.org/2000/svg}text")}
+    assert places["layer1"] < places["layer20"] < places["layer40"] < places["layer60"]

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -111,7 +112,7 @@ def test_sensitivity(graph):
 
 def test_accuracy_against_size(evaluation):
     (line,) = drawn(display.plot_tradeoff({NAME: evaluation})).lines
-    assert line.get_xydata().tolist() == [[evaluation.size / 1e6, evaluation.top1]]
+    assert line.get_xydata().tolist() == [[evaluation.size, evaluation.top1]]
     with pytest.raises(jg.Error, match="'agreement'"):
         display.plot_tradeoff({"a": evaluation}, "F1")
 
@@ -121,3 +122,12 @@ def test_the_curve_that_tune_chose_from(graph):
     curve, chosen = drawn(display.plot_tradeoff(recipe)).lines
     assert curve.get_ydata().tolist() == [point.value for point in recipe.curve]
     assert chosen.get_ydata().tolist() == [recipe.chosen.value]
+
+
+def test_twenty_points_can_be_told_apart(evaluation):
+    sweep = {f"run {n}": replace(evaluation, size=1000 * (1 + n // 4), sqnr={"y": n % 4 + n // 8}) for n in range(20)}
+    axes = drawn(display.plot_tradeoff(sweep, "sqnr"))
+    frontier, *points = axes.lines
+    assert frontier.get_xydata().tolist() == [[1, 3], [3, 4], [5, 5]]
+    assert len({(point.get_color(), point.get_marker()) for point in points}) == 20
+    assert min(axes.get_position().size) > 0.6
