@@ -42,13 +42,13 @@ def accuracies(output: np.ndarray, labels: np.ndarray, names: tuple[str, ...] | 
     if scores is None or scores.shape[:-1] != labels.shape:
         raise DataError(
             f"labels of shape {list(labels.shape)} are not classes for an output of shape {list(output.shape)}. "
-            "Choose the output with output= or --output-name, or score it in Python with metric=."
+            "Choose the output with output=, or score it in Python with metric=."
         )
     count = scores.shape[-1]
     if names and len(names) != count:
         raise DataError(
             f"the data names {len(names)} classes and the model has {count}, so their order is not known. "
-            f"List the model's {count} class names, and nothing else, with classes= or --classes."
+            f"List the model's {count} class names, and nothing else, with classes=."
         )
     if (outside := labels[~np.isin(labels, np.arange(count))]).size:
         raise DataError(f"the label {outside[0]} is not one of the model's classes, 0 to {count - 1}.")

@@ -1,7 +1,5 @@
 """How good a graph is, by itself and beside the float model that it came from."""
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -20,7 +18,7 @@ from jgraph.errors import GraphError, suggest
 from jgraph.ir import Graph
 from jgraph.numerics.arrays import is_float
 from jgraph.numerics.noise import NoiseMeter
-from jgraph.tables import Bytes, Decibels, Percent, Table, Tabular, counted, shorten
+from jgraph.tables import Bytes, Decibels, Percent, Table, Tabular, counted, like_names, shorten
 from jgraph.targets import Target, target_of
 
 PERCENTAGES = ("top-1", "top-5", "top-1 agreement", "overlap", "detections kept")
@@ -90,26 +88,14 @@ class Evaluation(Tabular):
         rows = [_score_row(name, score) for name, score in self.scores.items()]
         if self.agreement is not None:
             rows.append(_score_row("top-1 agreement", Score(self.agreement)))
-        rows += [(f"SQNR of {name}", Decibels(value), None, None, None) for name, value in grouped(self.sqnr).items()]
+        for label, names in like_names(self.sqnr).items():
+            title = f"SQNR of {label}" if len(names) == 1 else f"SQNR of {label} (worst of {len(names)})"
+            rows.append((title, Decibels(min(self.sqnr[name] for name in names)), None, None, None))
         if self.reference_size is None:
             return [Table("Evaluation", ("measure", "model"), [*(row[:2] for row in rows), ("size", Bytes(self.size))])]
         ratio = f"{self.size / self.reference_size:.2f}× the size" if self.reference_size else None
         rows.append(("size", Bytes(self.size), Bytes(self.reference_size), None, ratio))
         return [Table("Evaluation", ("measure", "model", "reference", "difference", "verdict (95% interval)"), rows)]
-
-
-def grouped(sqnr: Mapping[str, float]) -> dict[str, float]:
-    """With outputs whose names differ only in numbers, such as the layers of a cache, as one entry for the worst."""
-    groups = defaultdict(list)
-    for name in sqnr:
-        groups[re.sub(r"\d+", "*", name)].append(name)
-    entries = {}
-    for pattern, names in groups.items():
-        if len(names) > 2:
-            entries[f"{pattern} (worst of {len(names)})"] = min(sqnr[name] for name in names)
-        else:
-            entries |= {name: sqnr[name] for name in names}
-    return entries
 
 
 def _score_row(name: str, score: Score) -> tuple[Any, ...]:
@@ -176,7 +162,7 @@ def evaluate(
     check_measure(measure)
     measured = output or graph.outputs[0]
     metrics = _user_metrics(metric)
-    source = batches(graph, data, labels=labels, batch_size=batch_size)
+    source = batches(graph, data, labels=labels, batch_size=batch_size).shared(mesh)
     runner = Runner(graph, reference, integer, target, device, mesh)
     varying = runner.dense != graph.outputs
     # Detections do not always say which image they are of.

@@ -10,9 +10,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jgraph.data.fitting import Inputs, by_name, check_shape, convert, to_numpy
-from jgraph.data.rows import Rows
+from jgraph.data.hosts import SharedRows
+from jgraph.data.rows import FileRows, Rows
 from jgraph.data.spool import Spool
 from jgraph.errors import DataError
 from jgraph.progress import track
@@ -112,6 +114,10 @@ class Batches(ABC):
         """At most so many samples, drawn evenly from all the data."""
         return self if count >= self.samples else self.select(evenly(count, self.samples))
 
+    def shared(self, mesh: Mesh | None) -> "Batches":
+        """The same batches, but each of a mesh's hosts reads and decodes only its share of any files."""
+        return self
+
     def once(self, description: str) -> Iterator[Batch]:
         """A pass with a progress bar, by a caller that makes no other."""
         return track(self, description)
@@ -183,6 +189,14 @@ class SlicedBatches(Batches):
     def select(self, numbers: Sequence[int] | np.ndarray) -> Batches:
         chosen = self._numbers[_sample_numbers(numbers, self.samples)]
         return SlicedBatches(self.inputs, self._arrays, self._labels, self.batch_size, self.classes, chosen)
+
+    def shared(self, mesh: Mesh | None) -> Batches:
+        if not isinstance(mesh, Mesh) or not mesh.is_multi_process:
+            return self
+        arrays = {
+            name: SharedRows(rows, mesh) if isinstance(rows, FileRows) else rows for name, rows in self._arrays.items()
+        }
+        return SlicedBatches(self.inputs, arrays, self._labels, self.batch_size, self.classes, self._numbers)
 
     def for_inputs(self, inputs: Inputs, batch_size: int | None = None) -> "SlicedBatches":
         """The same samples for other inputs of the same names, such as those of a quantized copy of the model."""

@@ -14,13 +14,13 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from jgraph.data.rows import Rows, joined, runs
+from jgraph.data.rows import FileRows, joined, runs
 from jgraph.errors import FileError
 
 _DAMAGE = (ValueError, EOFError, SyntaxError, RuntimeError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
-class StoredArray(Rows):
+class StoredArray(FileRows):
     """An array that stays on disk: a .npy file, or a member of a .npz file."""
 
     def __init__(self, path: Path, member: zipfile.ZipInfo | None = None) -> None:
@@ -34,6 +34,10 @@ class StoredArray(Rows):
     def whole(self) -> np.ndarray:
         with self._open() as file:
             return self._read(file, self.shape)
+
+    def fingerprint(self) -> bytes:
+        with self._open() as file:
+            return repr((self.shape, self.dtype, self._member and self._member.CRC)).encode() + file.read(2**16)
 
     def read(self, groups: Sequence[np.ndarray], keep: bool = False) -> Iterator[np.ndarray]:
         with self._open() as file:
@@ -86,7 +90,7 @@ def open_arrays(path: Path) -> StoredArray | tuple[StoredArray, ...] | dict[str,
     if suffix != ".npz":
         raise FileError(
             f"{str(path)!r} is not a .npy file, a .npz file or a folder of images. If it is text, name its tokenizer "
-            "with jg.data.Text or --tokenizer."
+            "with jg.data.Text."
         )
     with _reading(path), zipfile.ZipFile(path) as archive:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]

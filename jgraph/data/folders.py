@@ -12,7 +12,7 @@ from PIL import Image
 
 from jgraph.data.images import Preprocessing
 from jgraph.data.labels import number_classes, read_csv
-from jgraph.data.rows import Rows
+from jgraph.data.rows import FileRows
 from jgraph.data.spool import Spool, Ticket
 from jgraph.errors import DataError, FileError
 from jgraph.formats.files import user_path
@@ -46,14 +46,15 @@ class ImageFolder:
     classes: Sequence[str] | None = None
 
 
-class ImageRows(Rows):
+class ImageRows(FileRows):
     """A folder's images as one model's input. Crops are spooled, so that each image is decoded once."""
 
+    dtype = np.dtype(np.float32)
     labels: np.ndarray | None
     classes: tuple[str, ...] | None
 
     def __init__(self, folder: ImageFolder, graph: Graph) -> None:
-        root = user_path(folder.path)
+        self._root = root = user_path(folder.path)
         if not root.is_dir():
             raise FileError(f"there is no folder {str(root)!r}.")
         self.files = [path for path in _walk(root) if path.suffix.lower() in SUFFIXES]
@@ -80,9 +81,9 @@ class ImageRows(Rows):
                 crops = pool.map(self._crop, numbers.tolist(), repeat(keep))
                 yield self._preprocessing.normalize(np.stack(list(crops)))
 
-    def whole(self) -> np.ndarray:
-        (images,) = self.read([np.arange(len(self.files))])
-        return images
+    def fingerprint(self) -> bytes:
+        names = [path.relative_to(self._root).as_posix() for path in self.files]
+        return repr((names, self._preprocessing)).encode() + self._crop(0, keep=True).tobytes()
 
     def _crop(self, number: int, keep: bool) -> np.ndarray:
         if number in self._tickets:

@@ -138,7 +138,7 @@ class Preprocessing:
         size = self.size
         if size is None:
             if isinstance(height, str) or isinstance(width, str):
-                raise DataError(f"the model takes {descriptor}, of any size. Choose one with size= or --size.")
+                raise DataError(f"the model takes {descriptor}, of any size. Choose one with size=.")
             size = (height, width)
         return replace(self, size=size, layout=layout, color=self.color or ("grey" if channels == 1 else "rgb"))
 

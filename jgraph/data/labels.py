@@ -75,8 +75,7 @@ def number_classes(
         if numbers:
             raise DataError(
                 f"the classes mix numbers, such as {min(numbers)!r}, with names, such as "
-                f"{min(known - set(numbers))!r}. Fix the odd one, or list them in the model's order with classes= or "
-                "--classes."
+                f"{min(known - set(numbers))!r}. Fix the odd one, or list them in the model's order with classes=."
             )
         classes = _sorted_classes({_plain(name) for name in known})
     places = defaultdict(list)

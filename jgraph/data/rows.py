@@ -21,9 +21,20 @@ class Rows(ABC):
         `keep` says that another pass may follow, so that what is slow to decode is worth keeping.
         """
 
-    @abstractmethod
     def whole(self) -> np.ndarray:
         """All of it in memory."""
+        (rows,) = self.read([np.arange(self.shape[0])])
+        return rows
+
+
+class FileRows(Rows):
+    """Rows that lie in files, so that several hosts can share the work of reading them."""
+
+    dtype: np.dtype
+
+    @abstractmethod
+    def fingerprint(self) -> bytes:
+        """Something quick to read that tells this data from other data of its shape."""
 
 
 class ArrayRows(Rows):
