@@ -65,17 +65,27 @@ class QuantizedWeight:
 def quantized_weights(graph: "Graph") -> Iterator[tuple[str, QuantizedWeight]]:
     """Each quantized weight under its layer's name. A layer's further weights are under "name:input index"."""
     named: set[str] = set()
-    for node in graph.nodes:
-        for index, _ in graph.weight_inputs(node):
-            source = graph.producer(node.inputs[index])
+    for part, node in _all_nodes(graph):
+        for index, _ in part.weight_inputs(node):
+            source = part.producer(node.inputs[index])
             # A layer that is tied to an embedding table reads its transpose.
             is_transposed = source and source.op.name == "Transpose" and vars(source.op)["perm"] == (1, 0)
-            weight = _stored_weight(graph, source.inputs[0] if source and is_transposed else node.inputs[index])
+            weight = _stored_weight(part, source.inputs[0] if source and is_transposed else node.inputs[index])
             if weight:
                 weight = weight.transposed() if is_transposed else weight
                 key = f"{node.name}:{index}" if node.name in named else node.name
                 named.add(node.name)
-                yield key, replace(weight, factors=equalization_factors(graph, node, index))
+                yield key, replace(weight, factors=equalization_factors(part, node, index))
+
+
+def _all_nodes(graph: "Graph") -> Iterator[tuple["Graph", "Node"]]:
+    """Each node with its graph. A subgraph has the constants that it captures as its own."""
+    for node in graph.nodes:
+        yield graph, node
+        for body in node.op.subgraphs:
+            pairs = zip(reversed(body.inputs), reversed(node.inputs))
+            captured = {inner: graph.constants[outer] for inner, outer in pairs if outer in graph.constants}
+            yield from _all_nodes(replace(body, constants={**body.constants, **captured}))
 
 
 def equalization_factors(graph: "Graph", node: "Node", index: int) -> np.ndarray | None:
@@ -119,12 +129,11 @@ def _stored_weight(graph: "Graph", tensor: str) -> QuantizedWeight | None:
 
 def real_widths(graph: "Graph") -> dict[str, int]:
     """The bits of each value, for the constants whose format is narrower than the type that holds them."""
-    widths = {}
-    for node in graph.nodes:
-        found = _stored_weight(graph, node.output)
-        if found and (format := found.real_format):
-            codes, scale, zero_point = node.inputs
-            widths[codes] = format.bits
-            widths[scale] = format.scale_bits
-            widths[zero_point] = 0 if format.is_float else format.bits
-    return widths
+    by_array = {}
+    for part, node in _all_nodes(graph):
+        weight = _stored_weight(part, node.output)
+        if weight and (format := weight.real_format):
+            by_array[id(weight.codes)] = format.bits
+            by_array[id(weight.scale)] = format.scale_bits
+            by_array[id(weight.zero_point)] = 0 if format.is_float else format.bits
+    return {name: by_array[id(value)] for name, value in graph.constants.items() if id(value) in by_array}

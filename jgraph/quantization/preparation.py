@@ -1,6 +1,6 @@
 """The start of every plan: a simplified float graph, each layer's settings, and the user's ranges."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import permutations
 from typing import Any
@@ -15,12 +15,14 @@ from jgraph.numerics.arrays import is_float
 from jgraph.numerics.formats import BLOCK_FORMATS
 from jgraph.passes.fold_affine import fold_affine
 from jgraph.passes.fold_constants import fold_constants
+from jgraph.passes.nested import all_graphs
 from jgraph.passes.recover import recover_layers
 from jgraph.passes.single_precision import to_single_precision
+from jgraph.quantization.placement.bodies import plannable_bodies
 from jgraph.quantization.placement.flow import activations, forwarding, is_mover
 from jgraph.quantization.plan import Plan, Slot
 from jgraph.quantization.ranges import Range, Ranges
-from jgraph.quantization.recipe import Recipe
+from jgraph.quantization.recipe import Recipe, Rule
 from jgraph.quantization.settings import FLOAT, Settings
 from jgraph.quantization.weights.ties import find_ties
 from jgraph.targets import DYNAMIC, get_target
@@ -44,24 +46,16 @@ def prepare(graph: Graph, recipe: Recipe, ranges: Mapping[str, Any] | None) -> P
     target = get_target(recipe.target)
     prepared = target.decomposed(_simplified(graph))
     target.check_ops(prepared)
-    weights = list(weight_slots(prepared))
-    for slot, _ in weights:
-        name = prepared.node(slot.node).inputs[slot.input]
-        if not np.isfinite(prepared.constants[name]).all():
-            raise GraphError(f"the weight {name!r} of layer {slot.node!r} holds NaN or infinity.")
     given, weight_ranges = _split_given(graph, prepared, ranges)
-    plan = Plan(
-        graph=prepared,
-        recipe=recipe,
-        settings=_resolve_rules(graph, prepared, recipe),
+    _check_rules(graph, prepared, recipe)
+    base = Settings(**{key: value for key, value in recipe.given().items() if key in Settings.__dataclass_fields__})
+    return replace(
+        _start_plan(graph, prepared, recipe, base),
         given=_forward_given(graph, prepared, given),
         # With no weights to build an integer region around, quantizing can only mean all of it.
-        everywhere=target.integer_only or not weights,
+        everywhere=target.integer_only or next(weight_slots(prepared), None) is None,
         weight_ranges=weight_ranges,
-        ties=find_ties(prepared, weights),
     )
-    _check_formats(plan)
-    return plan
 
 
 def weight_names(graph: Graph) -> set[str]:
@@ -83,6 +77,24 @@ def _simplified(graph: Graph) -> Graph:
     return fold_affine(fold_constants(recover_layers(fold_constants(to_single_precision(graph)))))
 
 
+def _start_plan(source: Graph, graph: Graph, recipe: Recipe, base: Settings) -> Plan:
+    """The plan of a graph or a subgraph. A subgraph's layers start from the settings of the node that runs it."""
+    weights = list(weight_slots(graph))
+    for slot, _ in weights:
+        name = graph.node(slot.node).inputs[slot.input]
+        if not np.isfinite(graph.constants[name]).all():
+            raise GraphError(f"the weight {name!r} of layer {slot.node!r} holds NaN or infinity.")
+    settings = _resolve_rules(source, graph, recipe, base)
+    bodies = {
+        (node.name, index): _start_plan(body, body, recipe, settings[node.name])
+        for node in graph.nodes
+        for index, body in enumerate(plannable_bodies(graph, node))
+    }
+    plan = Plan(graph, recipe, settings, Ranges({}), ties=find_ties(graph, weights), bodies=bodies)
+    _check_formats(plan)
+    return plan
+
+
 def _check_formats(plan: Plan) -> None:
     """Refuses, by the recipe's name, what the target cannot run in a layer with weights."""
     target, what = plan.target, f"the recipe {plan.recipe.name}"
@@ -100,25 +112,39 @@ def _check_formats(plan: Plan) -> None:
             )
 
 
-def _resolve_rules(source: Graph, graph: Graph, recipe: Recipe) -> dict[str, Settings]:
-    base = Settings(**{key: value for key, value in recipe.given().items() if key in Settings.__dataclass_fields__})
-    settings = dict.fromkeys((node.name for node in graph.nodes), base)
-    former = {node.name: node.op.name for node in source.nodes}
+def _op_names(node: Node, source_ops: Mapping[str, str]) -> set[str]:
+    """A rule may name a node's op as it is now, or as it was in the user's graph."""
+    return {node.op.name, source_ops.get(node.name, node.op.name)}
 
-    def op_names(node: Node) -> set[str]:
-        return {node.op.name, former.get(node.name, node.op.name)}
 
+def _check_rules(source: Graph, graph: Graph, recipe: Recipe) -> None:
+    """Refuses a rule that matches no layer, in the graph or in a subgraph."""
+    source_ops = {node.name: node.op.name for node in source.nodes}
+    layers = {node.name: _op_names(node, source_ops) for part in all_graphs(graph) for node in part.nodes}
     for rule in recipe.rules:
-        literal = rule.layer in settings and not {"*", "?"} & set(rule.layer or "")
-        candidates = [graph.node(rule.layer or "")] if literal else graph.nodes
-        matched = [node.name for node in candidates if rule.matches(node.name, op_names(node))]
-        if not matched:
-            if any(rule.matches(name, [op]) for name, op in former.items()):
-                raise RecipeError(f"{rule} matches only layers that are folded into others. Name those others.")
-            mistyped_op = rule.op and not any(rule.op in op_names(node) for node in graph.nodes)
-            hint = suggest(rule.op or "", set(former.values())) if mistyped_op else suggest(rule.layer or "", settings)
-            raise RecipeError(f"{rule} matches no layer. {hint}")
-        settings |= {name: replace(settings[name], **rule.given()) for name in matched}
+        if any(rule.matches(name, layers[name]) for name in _candidates(rule, layers)):
+            continue
+        if any(rule.matches(name, [op]) for name, op in source_ops.items()):
+            raise RecipeError(f"{rule} matches only layers that are folded into others. Name those others.")
+        op_names = set().union(*layers.values())
+        hint = suggest(rule.op, op_names) if rule.op and rule.op not in op_names else suggest(rule.layer or "", layers)
+        raise RecipeError(f"{rule} matches no layer. {hint}")
+
+
+def _candidates(rule: Rule, layers: Collection[str]) -> Collection[str]:
+    """The names that a rule might match. A tuned recipe has a rule for each layer, so a plain name is looked up."""
+    if rule.layer is None or "*" in rule.layer or "?" in rule.layer:
+        return layers
+    return [rule.layer] if rule.layer in layers else []
+
+
+def _resolve_rules(source: Graph, graph: Graph, recipe: Recipe, base: Settings) -> dict[str, Settings]:
+    source_ops = {node.name: node.op.name for node in source.nodes}
+    settings = dict.fromkeys((node.name for node in graph.nodes), base)
+    for rule in recipe.rules:
+        for name in _candidates(rule, settings):
+            if rule.matches(name, _op_names(graph.node(name), source_ops)):
+                settings[name] = replace(settings[name], **rule.given())
     # A block format has a scale for each block, which only the values at run time can give.
     return {
         name: replace(found, dynamic="block") if found.activations in BLOCK_FORMATS else found

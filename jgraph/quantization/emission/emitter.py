@@ -13,6 +13,8 @@ from jgraph.ir.range_rules import Clamped
 from jgraph.ir.weights import QuantizedWeight
 from jgraph.numerics import Format
 from jgraph.ops.quantization import DynamicFakeQuant
+from jgraph.passes.nested import _captured as captured
+from jgraph.passes.nested import _with_weights_outside as with_weights_outside
 from jgraph.quantization.emission.reporting import report
 from jgraph.quantization.placement.gates import Rescaled, plain
 from jgraph.quantization.placement.rescales import limit_rescales
@@ -64,10 +66,16 @@ class _QuantizedGraphBuilder:
             self.builder.add(node.op.activation, x, name=node.name, output=restored)
             self._add(ops.Div(), f"{node.name}/equalize", restored, inputs[1], output=outputs[0])
         else:
-            self.builder.append(replace(node, inputs=tuple(inputs), outputs=tuple(outputs)))
+            self.builder.append(self._with_bodies(replace(node, inputs=tuple(inputs), outputs=tuple(outputs))))
         for name, made in zip(node.outputs, outputs):
             if name in sites:
                 self._quantize_site(name, made)
+
+    def _with_bodies(self, node: Node) -> Node:
+        """A node with its subgraphs quantized, if they have plans. They dequantize the weights that they capture."""
+        plans = (self.plan.bodies.get((node.name, index)) for index in range(len(node.op.subgraphs)))
+        bodies = [_QuantizedGraphBuilder(limit_rescales(plan)).build() for plan in plans if plan]
+        return with_weights_outside(self.builder, node, bodies) if bodies else node
 
     def _inputs(self, node: Node) -> list[str]:
         """A node's inputs, with the dequantized form of each that is quantized."""
@@ -76,7 +84,8 @@ class _QuantizedGraphBuilder:
             inputs[index] = self._read_site(node, inputs[index])
         if node.name in self.plan.dynamic:
             inputs[0] = self._quantize_at_run_time(inputs[0], self.plan.dynamic_quantizer(node))
-        for index in range(len(inputs)):
+        has_bodies = (node.name, 0) in self.plan.bodies
+        for index in range(len(inputs) - len(captured(node, node.op.subgraphs[0])) if has_bodies else len(inputs)):
             if Slot(node.name, index) in self.plan.weights:
                 inputs[index] = self._weight(Slot(node.name, index))
         for index in range(3):

@@ -36,7 +36,13 @@ def _layers(plan: Plan) -> list[LayerRecord]:
     for slot, _ in weight_slots(plan.graph):
         slots.setdefault(slot.node, []).append(slot)
     listed = {*slots, *plan.readers, *plan.dynamic, *plan.reasons}
-    return [_layer(plan, node, slots.get(node.name, [])) for node in plan.graph.nodes if node.name in listed]
+    records = []
+    for node in plan.graph.nodes:
+        bodies = [body for (name, _), body in plan.bodies.items() if name == node.name]
+        records += [record for body in bodies for record in _layers(body)]
+        if node.name in listed and not bodies:
+            records.append(_layer(plan, node, slots.get(node.name, [])))
+    return records
 
 
 def _layer(plan: Plan, node: Node, slots: list[Slot]) -> LayerRecord:
@@ -70,7 +76,7 @@ def _tensors(plan: Plan) -> list[TensorRecord]:
         if site.group != name:
             source = f"shared with {site.group}"
         records.append(TensorRecord(name, str(site.format), low, high, scale, zero_point, source))
-    return records
+    return records + [record for body in plan.bodies.values() for record in _tensors(body)]
 
 
 def _factors(plan: Plan, node: Node) -> LayerFactors | None:

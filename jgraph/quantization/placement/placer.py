@@ -205,7 +205,7 @@ class _Placer:
         """Why a layer without integer weights does not compute on codes; nothing if it does."""
         operands = [node.inputs[index] for index in self._operands(node)]
         if node.op.subgraphs:
-            return "its subgraphs do not fit the example shapes"
+            return "its subgraphs have no convolution or product that can be planned"
         if not self.masked.isdisjoint([*operands, node.output]):
             return "it may hold an attention mask"
         if self.plan.settings[node.name].dynamic:

@@ -13,6 +13,7 @@ from jgraph.ir.weights import QuantizedWeight
 from jgraph.progress import track
 from jgraph.quantization.calibration.moments import ROWS_PER_COLUMN, Matrices, Moments
 from jgraph.quantization.calibration.probing import Probe
+from jgraph.quantization.placement.bodies import without_missing_ranges
 from jgraph.quantization.placement.kernels import is_linear_layer
 from jgraph.quantization.plan import Correction, Plan, Slot
 from jgraph.quantization.preparation import weight_slots
@@ -45,7 +46,8 @@ def quantize_weights(plan: Plan, moments: Mapping[str, tuple[Matrices, Moments]]
             weights[slot] = _round_without_data(plan, slot)
     for table, tie in shared.items():
         weights[table] = weights[tie.layer].transposed() if tie.transposed else weights[tie.layer]
-    return replace(plan, weights=weights, corrections=corrections)
+    bodies = {key: quantize_weights(without_missing_ranges(body)) for key, body in plan.bodies.items()}
+    return replace(plan, weights=weights, corrections=corrections, bodies=bodies)
 
 
 def compensable_layers(plan: Plan) -> list[Node]:
