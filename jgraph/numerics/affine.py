@@ -132,10 +132,6 @@ def round_to_steps(x: Array, scale: Array, least: Array, greatest: Array, format
     return pass_gradient(steps, nearest_value(jax.lax.stop_gradient(steps), format or Format())) * scale
 
 
-def snap(x: Array, scale: Array, least: Array, greatest: Array, float_type: str | None = None) -> jax.Array:
-    return round_to_steps(x, scale, least, greatest, Format.of(float_type) if float_type else None)
-
-
 @functools.cache
 def _marked_fake_quant(format: Format, ndim: int) -> Callable[[Array, Array, Array], jax.Array]:
     """Fake-quant under a label, by which `jg.trace` turns it into Quantize and Dequantize."""

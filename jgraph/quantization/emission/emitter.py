@@ -8,11 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from jgraph import numerics, ops
-from jgraph.ir import Graph, GraphBuilder, Node, Op
+from jgraph.ir import Descriptor, Graph, Node, Op
 from jgraph.ir.range_rules import Clamped
 from jgraph.ir.weights import QuantizedWeight
 from jgraph.numerics import Format
 from jgraph.ops.quantization import DynamicFakeQuant
+from jgraph.passes.draft import Draft
 from jgraph.passes.nested import _captured as captured
 from jgraph.passes.nested import _with_weights_outside as with_weights_outside
 from jgraph.quantization.emission.reporting import report
@@ -31,7 +32,7 @@ class _QuantizedGraphBuilder:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.graph = plan.graph
-        self.builder = GraphBuilder.like(plan.graph)
+        self.builder = Draft.of(plan.graph)
         # What the nodes that read a tensor as codes of some format get in its place.
         self.dequantized: dict[tuple[str, Format], str] = {}
         self.dynamic: dict[tuple[str, DynamicFakeQuant], str] = {}
@@ -59,11 +60,11 @@ class _QuantizedGraphBuilder:
             # Equalization keeps the rescaled channels within the old bounds, so those serve as they are.
             node = replace(node, op=plain(node.op), inputs=node.inputs[:1])
         inputs = self._inputs(node)
-        outputs = [self.builder.fresh(f"{x}/float") if x in sites and sites[x].exclusive else x for x in node.outputs]
+        outputs = [self._like(x, f"{x}/float") if x in sites and sites[x].exclusive else x for x in node.outputs]
         if isinstance(node.op, Rescaled):
             x = self._add(ops.Mul(), f"{node.name}/restore", *inputs)
-            restored = self.builder.fresh(f"{node.name}/restored")
-            self.builder.add(node.op.activation, x, name=node.name, output=restored)
+            restored = self._like(x, f"{node.name}/restored")
+            self.builder.append(Node(node.name, node.op.activation, (x,), (restored,)))
             self._add(ops.Div(), f"{node.name}/equalize", restored, inputs[1], output=outputs[0])
         else:
             self.builder.append(self._with_bodies(replace(node, inputs=tuple(inputs), outputs=tuple(outputs))))
@@ -137,9 +138,13 @@ class _QuantizedGraphBuilder:
             return self.dynamic[name, op]
         if op == DynamicFakeQuant():
             # ONNX has an op for asymmetric uint8 over the whole tensor.
-            outputs = [self.builder.fresh(f"{name}/{part}") for part in ("codes", "scale", "zero_point")]
-            node_name = self.builder.fresh(f"{name}/quantize")
-            self.builder.add_node(ops.DynamicQuantize(), name, name=node_name, outputs=outputs)
+            codes = replace(self.builder.descriptors[name], dtype=np.dtype(np.uint8))
+            outputs = (
+                self.builder.describe(f"{name}/codes", codes),
+                self.builder.describe(f"{name}/scale", Descriptor((), np.dtype(np.float32))),
+                self.builder.describe(f"{name}/zero_point", Descriptor((), codes.dtype)),
+            )
+            self.builder.append(Node(self.builder.fresh(f"{name}/quantize"), ops.DynamicQuantize(), (name,), outputs))
             self.dynamic[name, op] = self._add(ops.Dequantize(), f"{name}/dequantized", *outputs)
         else:
             self.dynamic[name, op] = self._add(op, f"{name}/dequantized", name)
@@ -151,8 +156,12 @@ class _QuantizedGraphBuilder:
         table = self.tables.get(slot)
         if table in self.plan.weights and np.may_share_memory(weight.codes, self.plan.weights[table].codes):
             stored = self._weight(table)
-            is_transposed = self.plan.ties[table].transposed
-            return self._add(ops.Transpose((1, 0)), f"{slot.node}/weight", stored) if is_transposed else stored
+            if not self.plan.ties[table].transposed:
+                return stored
+            transposed = self.builder.describe(
+                f"{slot.node}/weight", Descriptor(weight.codes.shape, np.dtype(np.float32))
+            )
+            return self.builder.write(transposed, ops.Transpose((1, 0)), stored)
         emitted = self.weights.setdefault(self.graph.node(slot.node).inputs[slot.input], [])
         for other, name in emitted:
             if other is weight or _are_equal(other, weight):
@@ -182,7 +191,23 @@ class _QuantizedGraphBuilder:
         return self._add(op, f"{name}/dequantized", codes, *self._store(name, weight.scale, weight.zero_point))
 
     def _add(self, op: Op, name: str, *inputs: str, output: str | None = None) -> str:
-        return self.builder.add(op, *inputs, name=self.builder.fresh(name), output=output)
+        """Adds a node whose output has the shape of its first input. The output is named after it by default."""
+        name = self.builder.fresh(name)
+        output = output or name
+        descriptors = self.builder.descriptors
+        quantization = op.quantization([self.builder.constants.get(x) for x in inputs])
+        if isinstance(op, ops.Quantize):
+            dtype = descriptors[inputs[2]].dtype
+            descriptors[output] = replace(descriptors[inputs[0]], dtype=dtype, quantization=quantization)
+        elif output not in descriptors:
+            descriptors[output] = replace(descriptors[inputs[0]], dtype=np.dtype(np.float32), quantization=None)
+        if quantization and isinstance(op, ops.Dequantize):
+            descriptors[inputs[0]] = replace(descriptors[inputs[0]], quantization=quantization)
+        return self.builder.append(Node(name, op, inputs, (output,))).output
+
+    def _like(self, tensor: str, name: str) -> str:
+        """A fresh name for a tensor of the same shape and type as another."""
+        return self.builder.describe(name, self.builder.descriptors[tensor])
 
     def _constant(self, name: str, value: np.ndarray) -> str:
         return self.builder.constant(value, self.builder.fresh(name))

@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-from jgraph.errors import GraphError
 from jgraph.ir import Graph, Node
 from jgraph.passes.nested import all_graphs, bound_subgraphs, fits_examples
-from jgraph.passes.rewrite import rewrite
 from jgraph.quantization.placement.kernels import is_linear_layer
 from jgraph.quantization.placement.placer import place
 from jgraph.quantization.plan import Plan
@@ -13,17 +11,12 @@ from jgraph.quantization.recipe import Recipe
 
 
 def plannable_bodies(graph: Graph, node: Node) -> list[Graph]:
-    """A node's subgraphs with their weights as constants, or none if they have no layers or cannot be rebuilt."""
+    """A node's subgraphs with their weights as constants, or none if they have no layers or no shapes."""
     bodies = bound_subgraphs(graph, node)
     if not all(map(fits_examples, bodies)):
         return []
     parts = (part for body in bodies for part in all_graphs(body) if fits_examples(part))
-    if not any(is_linear_layer(part, inner) for part in parts for inner in part.nodes):
-        return []
-    try:
-        return [rewrite(body) for body in bodies]
-    except GraphError:
-        return []  # Their shapes follow from values outside them.
+    return bodies if any(is_linear_layer(part, inner) for part in parts for inner in part.nodes) else []
 
 
 def without_missing_ranges(body: Plan) -> Plan:
