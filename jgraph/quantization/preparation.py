@@ -13,11 +13,9 @@ from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped
 from jgraph.numerics.arrays import is_float
 from jgraph.numerics.formats import BLOCK_FORMATS
-from jgraph.passes.fold_affine import fold_affine
-from jgraph.passes.fold_constants import fold_constants
+from jgraph.passes.inner_shapes import with_inner_shapes
 from jgraph.passes.nested import all_graphs
-from jgraph.passes.recover import recover_layers
-from jgraph.passes.single_precision import to_single_precision
+from jgraph.passes.simplify import simplify
 from jgraph.quantization.placement.bodies import plannable_bodies
 from jgraph.quantization.placement.flow import activations, forwarding, is_mover
 from jgraph.quantization.plan import Plan, Slot
@@ -44,7 +42,7 @@ def prepare(graph: Graph, recipe: Recipe, ranges: Mapping[str, Any] | None) -> P
     if graph.quantized_weights or graph.report:
         raise GraphError("this graph is quantized already. Start from the float model.")
     target = get_target(recipe.target)
-    prepared = target.decomposed(_simplified(graph))
+    prepared = target.decomposed(simplify(graph))
     target.check_ops(prepared)
     given, weight_ranges = _split_given(graph, prepared, ranges)
     _check_rules(graph, prepared, recipe)
@@ -73,12 +71,9 @@ def weight_slots(graph: Graph) -> Iterator[tuple[Slot, int]]:
                 yield Slot(node.name, index), axis % value.ndim
 
 
-def _simplified(graph: Graph) -> Graph:
-    return fold_affine(fold_constants(recover_layers(fold_constants(to_single_precision(graph)))))
-
-
 def _start_plan(source: Graph, graph: Graph, recipe: Recipe, base: Settings) -> Plan:
     """The plan of a graph or a subgraph. A subgraph's layers start from the settings of the node that runs it."""
+    graph = with_inner_shapes(graph)
     weights = list(weight_slots(graph))
     for slot, _ in weights:
         name = graph.node(slot.node).inputs[slot.input]
