@@ -1,5 +1,7 @@
 """The layers of a `Stream`."""
 
+# ruff: noqa: F401
+
 from jgraph.frontends.layer import Apply, Input, Layer
 from jgraph.layers.activations import (
     Abs,
@@ -25,7 +27,7 @@ from jgraph.layers.activations import (
     Square,
     Tanh,
 )
-from jgraph.layers.detection import PriorBox, Yolo
+from jgraph.layers.detection import NonMaxSuppression, PriorBox, Yolo
 from jgraph.layers.ends import Constant, Output, Print
 from jgraph.layers.joins import Add, Concat, Div, MatMul, Maximum, Minimum, Mul, Split, Stack, Sub
 from jgraph.layers.linear import Conv, ConvTranspose, Dense, DepthwiseConv
@@ -56,89 +58,4 @@ from jgraph.layers.reductions import (
 )
 from jgraph.layers.windows import AveragePool, GlobalAveragePool, GlobalMaxPool, L2Pool, MaxPool
 
-__all__ = [
-    "Abs",
-    "Add",
-    "Apply",
-    "ArgMax",
-    "ArgMin",
-    "AveragePool",
-    "BatchNorm",
-    "BatchToSpace",
-    "Cast",
-    "ChannelShuffle",
-    "Clip",
-    "Concat",
-    "Constant",
-    "Conv",
-    "ConvTranspose",
-    "Dense",
-    "DepthToSpace",
-    "DepthwiseConv",
-    "Dequantize",
-    "Div",
-    "Elu",
-    "Exp",
-    "FakeQuant",
-    "Flatten",
-    "Gelu",
-    "GlobalAveragePool",
-    "GlobalMaxPool",
-    "GroupNorm",
-    "HardSigmoid",
-    "HardSwish",
-    "Identity",
-    "Input",
-    "InstanceNorm",
-    "L2Normalize",
-    "L2Pool",
-    "Layer",
-    "LayerNorm",
-    "LeakyRelu",
-    "LocalResponseNorm",
-    "Log",
-    "LogSoftmax",
-    "MatMul",
-    "MaxPool",
-    "Maximum",
-    "MinMax",
-    "Minimum",
-    "Mul",
-    "Normalize",
-    "Output",
-    "PRelu",
-    "Pad",
-    "Permute",
-    "Print",
-    "PriorBox",
-    "Quantize",
-    "RMSNorm",
-    "ReduceMax",
-    "ReduceMean",
-    "ReduceMin",
-    "ReduceProd",
-    "ReduceSum",
-    "ReduceSumSquare",
-    "Relu",
-    "Relu6",
-    "Reorg",
-    "Reshape",
-    "Resize",
-    "Scale",
-    "Sigmoid",
-    "Silu",
-    "Slice",
-    "Softmax",
-    "Softplus",
-    "SpaceToBatch",
-    "SpaceToDepth",
-    "Split",
-    "Sqrt",
-    "Square",
-    "Stack",
-    "Sub",
-    "Tanh",
-    "ToLayout",
-    "Upsample",
-    "Yolo",
-]
+__all__ = [name for name, value in dict(globals()).items() if isinstance(value, type)]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from jgraph import ops
 from jgraph.frontends.layer import Layer, Site
@@ -21,18 +22,26 @@ class Function(Layer):
 
 
 class Identity(Function):
+    """Passes its input on unchanged."""
+
     op = ops.Identity()
 
 
 class Relu(Function):
+    """`max(x, 0)`."""
+
     op = ops.Relu()
 
 
 class Relu6(Function):
+    """`min(max(x, 0), 6)`."""
+
     op = ops.Clip(0.0, 6.0)
 
 
 class Sigmoid(Function):
+    """`1 / (1 + exp(-x))`."""
+
     op = ops.Sigmoid()
 
 
@@ -43,45 +52,63 @@ class HardSigmoid(Function):
 
 
 class Tanh(Function):
+    """The hyperbolic tangent."""
+
     op = ops.Tanh()
 
 
 class Silu(Function):
+    """`x * sigmoid(x)`, also known as swish."""
+
     op = ops.Silu()
 
 
 class HardSwish(Function):
+    """`x * relu6(x + 3) / 6`."""
+
     op = ops.HardSwish()
 
 
 class Softplus(Function):
+    """`log(1 + exp(x))`."""
+
     op = ops.Softplus()
 
 
 class Abs(Function):
+    """The absolute value."""
+
     op = ops.Abs()
 
 
 class Exp(Function):
+    """The exponential function."""
+
     op = ops.Exp()
 
 
 class Log(Function):
+    """The natural logarithm."""
+
     op = ops.Log()
 
 
 class Sqrt(Function):
+    """The square root."""
+
     op = ops.Sqrt()
 
 
 class Square(Layer):
+    """`x * x`."""
+
     def add(self, site: Site) -> tuple[str, ...]:
         return site.finish(ops.Mul(), site.x, site.x)
 
 
 @dataclass(eq=False)
 class Clip(Function):
-    """A bounded ReLU. None is no bound."""
+    """Cuts values to the range from `min` to `max`. None is no bound."""
 
     min: float | None = None
     max: float | None = None
@@ -95,6 +122,8 @@ class Clip(Function):
 
 @dataclass(eq=False)
 class LeakyRelu(Function):
+    """`x` where it is positive, and `alpha * x` elsewhere."""
+
     alpha: float = 0.01
 
     @property
@@ -104,6 +133,8 @@ class LeakyRelu(Function):
 
 @dataclass(eq=False)
 class Elu(Function):
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+
     alpha: float = 1.0
 
     @property
@@ -113,7 +144,7 @@ class Elu(Function):
 
 @dataclass(eq=False)
 class Gelu(Function):
-    """The exact form, or with `approximate` the tanh form."""
+    """`x` times the normal distribution function of `x`, or with `approximate` the tanh form of that."""
 
     approximate: bool = False
 
@@ -124,7 +155,9 @@ class Gelu(Function):
 
 @dataclass(eq=False)
 class Cast(Function):
-    dtype: Any
+    """Converts to `dtype`, such as "float32". Floats become integers by dropping their fractions."""
+
+    dtype: DTypeLike
 
     @property
     def op(self) -> Op:
@@ -133,6 +166,8 @@ class Cast(Function):
 
 @dataclass(eq=False)
 class LogSoftmax(Function):
+    """`x - log(sum(exp(x)))` along an axis."""
+
     axis: int = -1
 
     @property
@@ -156,7 +191,7 @@ class Softmax(Layer):
 class PRelu(Layer):
     """A leaky ReLU with a learned `slope` for each channel."""
 
-    slope: Any = None
+    slope: ArrayLike | None = None
 
     def add(self, site: Site) -> tuple[str, ...]:
         slope = site.weight("slope", (site.channels,), filled(0.25), self.slope)

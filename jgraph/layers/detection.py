@@ -8,6 +8,57 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.frontends.layer import Layer, Site
+from jgraph.frontends.stream import Stream
+
+
+@dataclass(eq=False)
+class NonMaxSuppression(Layer):
+    """Turns boxes and their scores into detections: each class's best boxes, without those that overlap a better one.
+
+    The stream holds boxes [batch, boxes, 4] as x0, y0, x1, y1. The result has a row for each detection, by sample and
+    class and then the best first: the sample's index in the batch, the class, the score, and the box. The data decides
+    how many rows there are, so this layer and all after it run on the host and stay in float.
+
+    Attributes:
+        scores: A branch with the scores [batch, boxes, classes].
+        iou_threshold: A box is dropped if its intersection over union with a better one of its class is above this.
+        score_threshold: Only scores above this count.
+        max_per_class: The most detections of one class in one sample.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> boxes, scores = jg.Stream((None, 3, 5)) << jg.layers.Split((4, 1))
+        >>> graph = (boxes << NonMaxSuppression(scores)).build()
+        >>> jg.compile(graph)(np.float32([[[0, 0, 4, 4, 0.5], [0, 0, 4, 5, 0.75], [6, 6, 9, 9, 0.5]]])).tolist()
+        [[0.0, 0.0, 0.75, 0.0, 0.0, 4.0, 5.0], [0.0, 0.0, 0.5, 6.0, 6.0, 9.0, 9.0]]
+    """
+
+    scores: Stream
+    iou_threshold: float = 0.45
+    score_threshold: float = 0.25
+    max_per_class: int = 100
+
+    def add(self, site: Site) -> tuple[str, ...]:
+        if not 0 <= self.iou_threshold <= 1 or self.max_per_class < 1:
+            raise ValueError("its iou_threshold must be from 0 to 1, and its max_per_class positive")
+        boxes, scores = site.x, site.operand(self.scores)
+        given = site.builder.descriptors[scores]
+        if given.ndim != 3 or site.descriptor.shape != (*given.shape[:2], 4):
+            raise ValueError(f"it needs boxes [batch, boxes, 4] and scores [batch, boxes, classes], not {given}")
+        by_class = site.step(ops.Transpose((0, 2, 1)), scores)
+        limits = (
+            np.array([self.max_per_class], np.int64),
+            *np.array([[self.iou_threshold], [self.score_threshold]], np.float32),
+        )
+        kept = site.step(ops.NonMaxSuppression(), boxes, by_class, *limits, main=True)
+        sample_and_class = site.step(ops.Gather(1), kept, np.array([0, 1], np.int64))
+        sample_and_box = site.step(ops.Gather(1), kept, np.array([0, 2], np.int64))
+        columns = (
+            site.step(ops.Cast(given.dtype.name), sample_and_class),
+            site.step(ops.Unsqueeze((1,)), site.step(ops.GatherND(), by_class, kept)),
+            site.step(ops.GatherND(), boxes, sample_and_box),
+        )
+        return site.finish(ops.Concat(1), *columns)
 
 
 @dataclass(eq=False)

@@ -1,9 +1,9 @@
 """Where values enter and leave a graph, beside `Input`."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from jgraph import ops
 from jgraph.errors import GraphError
@@ -14,8 +14,8 @@ from jgraph.frontends.layer import Layer, Site
 class Constant(Layer):
     """An array, which becomes the stream's last tensor. Floats are float32 unless `dtype` says otherwise."""
 
-    value: Any
-    dtype: Any = None
+    value: ArrayLike
+    dtype: DTypeLike | None = None
 
     def add(self, site: Site) -> str:
         value = np.asarray(self.value, self.dtype)
@@ -32,11 +32,12 @@ class Output(Layer):
         self.name = name
 
     def add(self, site: Site) -> str:
-        tensor, outputs = site.x, site.draft.outputs
+        tensor = site.x
+        outputs = site.draft.outputs
         name = self.name or tensor
         if name in outputs or (name != tensor and name in site.builder.descriptors):
             raise GraphError(f"two tensors are named {name!r}. Give each its own name.")
-        # The tensor simply takes the output's name, unless its own is spoken for.
+        # `build` renames the tensor. An input, a constant or another output must keep its name, so it is copied.
         if name != tensor and (site.builder.producer(tensor) is None or tensor in outputs.values()):
             (tensor,) = site.finish(ops.Identity(), tensor)
         outputs[name] = tensor

@@ -1,4 +1,4 @@
-"""Layers that join branches, and the one that parts them."""
+"""Layers that join branches, and the one that splits them."""
 
 import functools
 from collections.abc import Sequence
@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jgraph import ops
 from jgraph.frontends.layer import Layer, Site
+from jgraph.frontends.stream import Stream
 from jgraph.ir import Op
 
 
@@ -20,8 +22,9 @@ class Arithmetic(Layer):
 
     op: ClassVar[Op]
 
-    def __init__(self, *operands: Any, name: str | None = None) -> None:
-        self.operands, self.name = operands, name
+    def __init__(self, *operands: Stream | ArrayLike, name: str | None = None) -> None:
+        self.operands = operands
+        self.name = name
 
     def add(self, site: Site) -> tuple[str, ...]:
         if not self.operands:
@@ -32,26 +35,38 @@ class Arithmetic(Layer):
 
 
 class Add(Arithmetic):
+    """The sum. `Add(a)` adds a branch, number or array to the stream, and `Add(a, b, ...)` sums just those."""
+
     op = ops.Add()
 
 
 class Sub(Arithmetic):
+    """The first operand less the others, with operands as for `Add`."""
+
     op = ops.Sub()
 
 
 class Mul(Arithmetic):
+    """The product of each position, with operands as for `Add`."""
+
     op = ops.Mul()
 
 
 class Div(Arithmetic):
+    """The first operand divided by the others, with operands as for `Add`."""
+
     op = ops.Div()
 
 
 class Maximum(Arithmetic):
+    """The greatest value at each position, with operands as for `Add`."""
+
     op = ops.Max()
 
 
 class Minimum(Arithmetic):
+    """The least value at each position, with operands as for `Add`."""
+
     op = ops.Min()
 
 
@@ -65,8 +80,10 @@ class Join(Layer):
     """Joins just the given branches, in their order. To include the stream itself, pass it."""
 
     def __init__(self, *branches: Any, axis: int | None = None, name: str | None = None) -> None:
-        listed = len(branches) == 1 and isinstance(branches[0], list | tuple)
-        self.branches, self.axis, self.name = branches[0] if listed else branches, axis, name
+        is_one_list = len(branches) == 1 and isinstance(branches[0], list | tuple)
+        self.branches = branches[0] if is_one_list else branches
+        self.axis = axis
+        self.name = name
 
     def tensors(self, site: Site) -> list[str]:
         if not self.branches:
@@ -84,8 +101,9 @@ class Concat(Join):
         layouts = {branch.layout for branch in self.branches if hasattr(branch, "layout")} or {site.layout}
         if self.axis is None and len(layouts) > 1:
             raise ValueError("its branches differ in layout")
-        first = layouts == {"channels_first"} and site.builder.descriptors[tensors[0]].ndim > 1
-        return site.finish(ops.Concat((1 if first else -1) if self.axis is None else self.axis), *tensors)
+        has_channels_first = layouts == {"channels_first"} and site.builder.descriptors[tensors[0]].ndim > 1
+        channel_axis = 1 if has_channels_first else -1
+        return site.finish(ops.Concat(channel_axis if self.axis is None else self.axis), *tensors)
 
 
 class Stack(Join):

@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from jgraph import ops
 from jgraph.frontends.layer import Layer, Site
@@ -25,8 +26,8 @@ class Conv(Layer):
     _: KW_ONLY
     dilation: Sizes = 1
     groups: int = 1
-    weight: Any = None
-    bias: Any = True
+    weight: ArrayLike | None = None
+    bias: ArrayLike | bool | None = True
 
     def add(self, site: Site) -> tuple[str, ...]:
         kernel = site.per_axis(self.kernel_size, "kernel size")
@@ -51,8 +52,8 @@ class DepthwiseConv(Layer):
     _: KW_ONLY
     dilation: Sizes = 1
     multiplier: int = 1
-    weight: Any = None
-    bias: Any = True
+    weight: ArrayLike | None = None
+    bias: ArrayLike | bool | None = True
 
     def add(self, site: Site) -> tuple[str, ...]:
         shared = {key: value for key, value in vars(self).items() if key != "multiplier"}
@@ -73,14 +74,15 @@ class ConvTranspose(Layer):
     _: KW_ONLY
     dilation: Sizes = 1
     output_padding: Sizes = 0
-    weight: Any = None
-    bias: Any = True
+    weight: ArrayLike | None = None
+    bias: ArrayLike | bool | None = True
 
     def add(self, site: Site) -> tuple[str, ...]:
         kernel = site.per_axis(self.kernel_size, "kernel size")
-        extra, padding = site.per_axis(self.output_padding, "output padding"), self.padding
+        extra = site.per_axis(self.output_padding, "output padding")
+        padding = self.padding
         if isinstance(padding, str) and padding.lower() == "same":
-            # Spelled out, because runtimes disagree on "same" where the stride exceeds the kernel.
+            # Written out, because runtimes disagree on "same" where the stride exceeds the kernel.
             steps = zip(kernel, site.per_axis(self.dilation, "dilation"), site.per_axis(self.stride, "stride"))
             overlaps = [(size - 1) * dilation + 1 - stride for size, dilation, stride in steps]
             padding = [(max(total, 0) // 2, (max(total, 0) + 1) // 2) for total in overlaps]
@@ -98,8 +100,8 @@ class Dense(Layer):
 
     features: int
     _: KW_ONLY
-    weight: Any = None
-    bias: Any = True
+    weight: ArrayLike | None = None
+    bias: ArrayLike | bool | None = True
 
     def add(self, site: Site) -> tuple[str, ...]:
         inputs = site.size(-1)
@@ -112,7 +114,7 @@ class Dense(Layer):
         return site.finish(ops.Add(), site.step(ops.MatMul(), site.x, weight, main=True), bias)
 
 
-def optional_bias(site: Site, size: int, bias: Any) -> str | None:
+def optional_bias(site: Site, size: int, bias: ArrayLike | bool | None) -> str | None:
     if bias is None or bias is False:
         return None
     return site.weight("bias", (size,), filled(0), None if bias is True else bias)

@@ -54,7 +54,8 @@ class ToLayout(Layer):
     def add(self, site: Site) -> str | tuple[str, ...]:
         if parse_layout(self.layout) == site.layout:
             return site.x
-        channels, spatial = site.channel_axis, site.spatial_axes
+        channels = site.channel_axis
+        spatial = site.spatial_axes
         site.layout = parse_layout(self.layout)
         order = (0, channels, *spatial) if site.layout == "channels_first" else (0, *spatial, channels)
         return site.finish(ops.Transpose(order), site.x)

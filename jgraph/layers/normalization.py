@@ -1,9 +1,10 @@
 """Normalization layers. A weight that is not given as an array or a number comes from the stream."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jgraph import ops
 from jgraph.frontends.layer import Layer, Site
@@ -11,22 +12,24 @@ from jgraph.frontends.stream_weights import filled
 
 
 @dataclass(eq=False, kw_only=True)
-class Affine(Layer):
+class ScaledAndShifted(Layer):
     """A layer that ends in `* scale + bias`. Each is True for a weight, False for none, a number or an array."""
 
-    scale: Any = True
-    bias: Any = True
+    scale: ArrayLike | bool = True
+    bias: ArrayLike | bool = True
 
     def scale_and_bias(self, site: Site, size: int) -> tuple[str, str]:
         return _vector(site, "scale", size, self.scale, 1), _vector(site, "bias", size, self.bias, 0)
 
 
-def _vector(site: Site, role: str, size: int, given: Any, neutral: float) -> str:
-    value = None if given is True else neutral if given is False else given
-    return site.weight(role, (size,), filled(neutral), value)
+def _vector(site: Site, role: str, size: int, given: ArrayLike | bool | None, neutral: float) -> str:
+    """A weight with a value for each channel: the stream's for True or None, and the neutral value for False."""
+    if isinstance(given, bool):
+        given = None if given else neutral
+    return site.weight(role, (size,), filled(neutral), given)
 
 
-class Scale(Affine):
+class Scale(ScaledAndShifted):
     """`x * scale + bias`, for each channel."""
 
     def add(self, site: Site) -> tuple[str, ...]:
@@ -38,8 +41,8 @@ class Scale(Affine):
 class Normalize(Layer):
     """`(x - mean) / std`, for each channel."""
 
-    mean: Any = None
-    std: Any = None
+    mean: ArrayLike | None = None
+    std: ArrayLike | None = None
 
     def add(self, site: Site) -> tuple[str, ...]:
         mean = site.along_channels(_vector(site, "mean", site.channels, self.mean, 0))
@@ -48,13 +51,13 @@ class Normalize(Layer):
 
 
 @dataclass(eq=False)
-class BatchNorm(Affine):
-    """Normalizes each channel with a stored mean and variance."""
+class BatchNorm(ScaledAndShifted):
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, with a stored mean and variance for each channel."""
 
     epsilon: float = 1e-5
     _: KW_ONLY
-    mean: Any = None
-    variance: Any = None
+    mean: ArrayLike | None = None
+    variance: ArrayLike | None = None
 
     def add(self, site: Site) -> tuple[str, ...]:
         size = site.channels
@@ -64,8 +67,8 @@ class BatchNorm(Affine):
 
 
 @dataclass(eq=False)
-class InstanceNorm(Affine):
-    """Normalizes each channel of each sample."""
+class InstanceNorm(ScaledAndShifted):
+    """Gives each channel of each sample a mean of 0 and a variance of 1, then applies `scale` and `bias`."""
 
     epsilon: float = 1e-5
 
@@ -75,8 +78,8 @@ class InstanceNorm(Affine):
 
 
 @dataclass(eq=False)
-class GroupNorm(Affine):
-    """Normalizes each group of channels of each sample."""
+class GroupNorm(ScaledAndShifted):
+    """As `InstanceNorm`, with one mean and variance for each of `groups` groups of channels."""
 
     groups: int
     epsilon: float = 1e-5
@@ -87,8 +90,8 @@ class GroupNorm(Affine):
 
 
 @dataclass(eq=False)
-class LayerNorm(Affine):
-    """Normalizes the last axis."""
+class LayerNorm(ScaledAndShifted):
+    """Gives the last axis a mean of 0 and a variance of 1, then applies `scale` and `bias`."""
 
     epsilon: float = 1e-5
 
@@ -99,11 +102,11 @@ class LayerNorm(Affine):
 
 @dataclass(eq=False)
 class RMSNorm(Layer):
-    """Divides the last axis by its root mean square."""
+    """Divides the last axis by its root mean square, then applies `scale`."""
 
     epsilon: float = 1e-5
     _: KW_ONLY
-    scale: Any = True
+    scale: ArrayLike | bool = True
 
     def add(self, site: Site) -> tuple[str, ...]:
         scale = _vector(site, "scale", site.size(-1), self.scale, 1)

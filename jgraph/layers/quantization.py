@@ -1,7 +1,8 @@
 """Layers between real values and codes: `real = (code - zero_point) * scale`."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from numpy.typing import ArrayLike, DTypeLike
 
 from jgraph import ops
 from jgraph.frontends.layer import Layer, Site, affine_parameters
@@ -16,9 +17,9 @@ class Quantize(Layer):
     A vector of scales lies along `axis`, by default that of the channels.
     """
 
-    scale: Any
-    zero_point: Any = 0
-    dtype: Any = "uint8"
+    scale: ArrayLike
+    zero_point: ArrayLike = 0
+    dtype: DTypeLike = "uint8"
     axis: int | None = None
 
     def add(self, site: Site) -> tuple[str, ...]:
@@ -46,8 +47,8 @@ class FakeQuant(Quantize):
 class Dequantize(Layer):
     """Codes to float32, by the scale and zero point that they were made with unless others are given."""
 
-    scale: Any = None
-    zero_point: Any = 0
+    scale: ArrayLike | None = None
+    zero_point: ArrayLike = 0
     axis: int | None = None
 
     def add(self, site: Site) -> tuple[str, ...]:

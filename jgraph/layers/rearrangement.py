@@ -45,7 +45,7 @@ class SpaceToDepth(Layer):
 
 
 class Reorg(SpaceToDepth):
-    """Arm's name for `SpaceToDepth`."""
+    """Gathers square blocks of pixels into the channels: the Arm Compute Library's name for `SpaceToDepth`."""
 
 
 @dataclass(eq=False)
@@ -77,7 +77,10 @@ class BatchToSpace(Layer):
 
 
 def _on_axes(site: Site, op: Op, x: str, kept: int, depth: int) -> tuple[Op, str]:
-    """Runs an op that takes [kept, depth, height, width], but for the last node, which it returns to be added."""
+    """Applies an op that wants its axes in the order [kept, depth, height, width], with transposes around it.
+
+    Returns the last op and its input, for the caller to add as the layer's last node or as a further step.
+    """
     if site.ndim != 4:
         raise ValueError("it needs images, with two spatial axes")
     order = (kept, depth, *site.spatial_axes)

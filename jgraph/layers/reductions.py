@@ -25,26 +25,38 @@ class Reduction(Layer):
 
 
 class ReduceSum(Reduction):
+    """The sum over an axis, or several."""
+
     op = ops.ReduceSum
 
 
 class ReduceMean(Reduction):
+    """The mean over an axis, or several."""
+
     op = ops.ReduceMean
 
 
 class ReduceProd(Reduction):
+    """The product over an axis, or several."""
+
     op = ops.ReduceProd
 
 
 class ReduceMax(Reduction):
+    """The greatest value over an axis, or several."""
+
     op = ops.ReduceMax
 
 
 class ReduceMin(Reduction):
+    """The least value over an axis, or several."""
+
     op = ops.ReduceMin
 
 
 class ReduceSumSquare(ReduceSum):
+    """The sum of the squares over an axis, or several."""
+
     def operand(self, site: Site) -> str:
         return site.step(ops.Mul(), site.x, site.x)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from jgraph.data import Preprocessing
 from jgraph.errors import GraphError, UnsupportedError
@@ -12,6 +12,8 @@ from jgraph.ir import Graph
 from jgraph.layers import Input, Output
 from jgraph.zoo import classifiers, yolo
 from jgraph.zoo.timm import download_weights
+
+LayoutName = Literal["channels_last", "channels_first", "NHWC", "NCHW"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,16 @@ CLASSIFIERS = {
 
 
 def names() -> list[str]:
-    """What `load` takes."""
+    """The zoo's networks.
+
+    Returns:
+        The names that `load` takes.
+
+    Example:
+        >>> import jgraph as jg
+        >>> jg.zoo.names()[:2]
+        ['resnet18', 'resnet50']
+    """
     return [*CLASSIFIERS, "yolov3", "yolov3_detector"]
 
 
@@ -41,10 +52,11 @@ def load(
     name: str,
     *,
     pretrained: bool = True,
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     size: int | None = None,
     weights: Mapping[str, Any] | None = None,
     seed: int = 0,
+    suppress: bool = True,
 ) -> Graph:
     """A network with a dynamic batch. It carries its preprocessing, so a folder of images serves as its data.
 
@@ -56,11 +68,26 @@ def load(
         layout: "channels_last" (or "NHWC"), or "channels_first" (or "NCHW").
         size: The side of the images: by default 224, and 416 for YOLOv3.
         weights: Your own weights, as `Stream` takes them.
+        seed: What random weights are drawn from.
+        suppress: Whether "yolov3_detector" ends in detections. Otherwise it gives every box with its scores.
+
+    Returns:
+        A float graph.
+
+    Raises:
+        FileError: The weights cannot be downloaded.
+        GraphError: The name or the size is not valid, or `weights` do not fit.
+
+    Example:
+        >>> import jgraph as jg
+        >>> jg.zoo.load("yolov3_detector", size=64).descriptor("detections").dims
+        ('?', 7)
     """
-    size, layout = _checked_size(name, size), parse_layout(layout)
+    size = _checked_size(name, size)
+    layout = parse_layout(layout)
     if name == "yolov3_detector":
         stream = Stream(layout=layout, name=name)
-        yolo.yolov3_detector(stream, size)
+        yolo.yolov3_detector(stream, size, suppress)
         return stream.build()
     if pretrained and weights is None:
         if name not in CLASSIFIERS:
@@ -76,8 +103,26 @@ def load(
     return replace(stream.build(), metadata=preprocessing(name, layout=layout, size=size).to_metadata())
 
 
-def preprocessing(name: str, *, layout: str = "channels_last", size: int | None = None) -> Preprocessing:
-    """What turns an image into the input of the network that `load` gives for the same arguments."""
+def preprocessing(name: str, *, layout: LayoutName = "channels_last", size: int | None = None) -> Preprocessing:
+    """What turns an image into the input of the network that `load` gives for the same arguments.
+
+    Args:
+        name: One of `names()`.
+        layout: As for `load`.
+        size: As for `load`.
+
+    Returns:
+        A function from an image or its path to an array.
+
+    Raises:
+        GraphError: The name or the size is not valid.
+
+    Example:
+        >>> import jgraph as jg
+        >>> from PIL import Image
+        >>> jg.zoo.preprocessing("resnet18")(Image.new("RGB", (640, 480))).shape
+        (224, 224, 3)
+    """
     size = _checked_size(name, size)
     layout = "NHWC" if parse_layout(layout) == "channels_last" else "NCHW"
     if name in CLASSIFIERS:

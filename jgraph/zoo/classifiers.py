@@ -1,7 +1,5 @@
 """Image classifiers. Their layers bear timm's names, so that its weights fit."""
 
-from typing import Any
-
 from jgraph.frontends import Stream, SubStream
 from jgraph.layers import (
     Add,
@@ -12,6 +10,7 @@ from jgraph.layers import (
     GlobalAveragePool,
     HardSigmoid,
     HardSwish,
+    Layer,
     MaxPool,
     Mul,
     Relu,
@@ -21,6 +20,8 @@ from jgraph.layers import (
 )
 
 CLASSES = 1000
+# A squeeze-and-excitation block's narrow width, its inner activation and its gate.
+Excitation = tuple[int, type[Layer], type[Layer]]
 
 # For each stage: expansion ratio, features, blocks, first stride, kernel size.
 MOBILENET_V2 = [
@@ -86,10 +87,13 @@ def _resnet(stream: Stream, depths: tuple[int, ...], bottleneck: bool) -> None:
     stream << _conv("conv1", "bn1", 64, 7, 2) << Relu(name="act1") << MaxPool(3, 2, 1, name="maxpool")
     for stage, depth in enumerate(depths):
         for index in range(depth):
-            name, width, stride = f"layer{stage + 1}.{index}", 64 * 2**stage, 2 if stage and not index else 1
+            name = f"layer{stage + 1}.{index}"
+            width = 64 * 2**stage
+            stride = 2 if stage and not index else 1
             basic = [(width, 3, stride), (width, 3, 1)]
             convs = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)] if bottleneck else basic
-            shortcut, features = SubStream(stream), convs[-1][0]
+            shortcut = SubStream(stream)
+            features = convs[-1][0]
             if stride > 1 or stream.channels != features:
                 shortcut << _conv(f"{name}.downsample.0", f"{name}.downsample.1", features, 1, stride)
             for number, sizes in enumerate(convs, 1):
@@ -100,37 +104,50 @@ def _resnet(stream: Stream, depths: tuple[int, ...], bottleneck: bool) -> None:
     stream << GlobalAveragePool(name="global_pool") << Dense(CLASSES, name="fc")
 
 
-def _inverted_residual_network(stream: Stream, stages: list[Any], activation: Any, squeeze: bool) -> None:
+def _inverted_residual_network(
+    stream: Stream, stages: list[tuple[int, int, int, int, int]], activation: type[Layer], squeeze: bool
+) -> None:
     """MobileNetV2 (Sandler et al., 2018), and with squeeze-and-excitation EfficientNet (Tan and Le, 2019)."""
     stream << _conv("conv_stem", "bn1", 32, 3, 2) << activation(name="act1")
     for stage, (ratio, features, depth, stride, kernel) in enumerate(stages):
         for index in range(depth):
             excitation = (stream.channels // 4, activation, Sigmoid) if squeeze else None
-            name, wide = f"blocks.{stage}.{index}", stream.channels * ratio
+            name = f"blocks.{stage}.{index}"
+            wide = stream.channels * ratio
             _inverted_residual(stream, name, wide, features, kernel, 1 if index else stride, activation, excitation)
     stream << _conv("conv_head", "bn2", 1280, 1) << activation(name="act2")
     stream << GlobalAveragePool(name="global_pool") << Dense(CLASSES, name="classifier")
 
 
 def _inverted_residual(
-    stream: Stream, name: str, wide: int, features: int, kernel: int, stride: int, activation: Any, excitation: Any
+    stream: Stream,
+    name: str,
+    wide: int,
+    features: int,
+    kernel: int,
+    stride: int,
+    activation: type[Layer],
+    excitation: Excitation | None,
 ) -> None:
     """Expands to `wide` channels unless it has them, filters each, and projects to `features`."""
-    shortcut, expands = SubStream(stream), wide != stream.channels
+    shortcut = SubStream(stream)
+    expands = wide != stream.channels
+    # timm numbers a block's norms and activations from 1, whether or not it has the first of them.
+    number = 2 if expands else 1
     if expands:
         stream << _conv(f"{name}.conv_pw", f"{name}.bn1", wide, 1) << activation(name=f"{name}.act1")
-    stream << _conv(f"{name}.conv_dw", f"{name}.bn{1 + expands}", wide, kernel, stride, groups=wide)
-    stream << activation(name=f"{name}.act{1 + expands}")
+    stream << _conv(f"{name}.conv_dw", f"{name}.bn{number}", wide, kernel, stride, groups=wide)
+    stream << activation(name=f"{name}.act{number}")
     if excitation:
         narrow, inner, last = excitation
         gate = SubStream(stream) << GlobalAveragePool(keepdims=True, name=f"{name}.se.pool")
         gate << Conv(narrow, 1, name=f"{name}.se.conv_reduce") << inner(name=f"{name}.se.act1")
         gate << Conv(wide, 1, name=f"{name}.se.conv_expand") << last(name=f"{name}.se.gate")
         stream << Mul(gate, name=f"{name}.se")
-    stream << _conv(f"{name}.conv_pwl" if expands else f"{name}.conv_pw", f"{name}.bn{2 + expands}", features, 1)
+    stream << _conv(f"{name}.conv_pwl" if expands else f"{name}.conv_pw", f"{name}.bn{number + 1}", features, 1)
     if stride == 1 and shortcut.channels == features:
         stream << Add(shortcut, name=f"{name}.add")
 
 
-def _conv(name: str, norm: str, features: int, kernel: int, stride: int = 1, groups: int = 1) -> list[Any]:
+def _conv(name: str, norm: str, features: int, kernel: int, stride: int = 1, groups: int = 1) -> list[Layer]:
     return [Conv(features, kernel, stride, kernel // 2, groups=groups, bias=False, name=name), BatchNorm(name=norm)]

@@ -1,4 +1,4 @@
-"""YOLOv3 (Redmon and Farhadi, 2018), and the detector that turns its three heads into boxes."""
+"""YOLOv3 (Redmon and Farhadi, 2018), and the detector that turns its three heads into detections."""
 
 from collections.abc import Mapping
 
@@ -14,6 +14,7 @@ from jgraph.layers import (
     Input,
     LeakyRelu,
     Mul,
+    NonMaxSuppression,
     Output,
     Reshape,
     Sigmoid,
@@ -49,10 +50,11 @@ def yolov3(stream: Stream, trained: bool) -> None:
         head << Conv(HEAD_CHANNELS, 1, name=f"{name}.predict") << Output(f"stride{stride}")
 
 
-def yolov3_detector(stream: Stream, size: int) -> None:
-    """One row for each anchor of each cell: x0, y0, x1, y1 in pixels, the objectness, and the class scores.
+def yolov3_detector(stream: Stream, size: int, suppress: bool) -> None:
+    """Its output "detections" has a row for each object: sample, class, score, and x0, y0, x1, y1 in pixels.
 
-    Rows run over the heads from the coarsest, then down, across, and over the anchors. Nothing is suppressed.
+    Without `suppress` each sample has a row for each anchor of each cell: the box, the objectness, and the class
+    scores. Those rows run over the heads from the coarsest, then down, across, and over the anchors.
     """
     parts = []
     for stride in ANCHORS:
@@ -66,11 +68,17 @@ def yolov3_detector(stream: Stream, size: int) -> None:
     )
     extent << Mul(0.5, name="half_extent")
     corners = SubStream(centre) << Sub(extent, name="top_left"), centre << Add(extent, name="bottom_right")
-    stream << Concat(*corners, objectness, classes, axis=-1, name="detections")
+    if suppress:
+        classes << Mul(objectness, name="scores")
+        stream << Concat(*corners, axis=-1, name="boxes") << NonMaxSuppression(classes, name="detections")
+    else:
+        stream << Concat(*corners, objectness, classes, axis=-1, name="detections")
 
 
 def _decode(head: Stream, stride: int, cells: tuple[int, ...]) -> tuple[Stream, ...]:
-    name, rows = f"decode{stride}", 3 * cells[0] * cells[1]
+    """One head's centres and extents in pixels, its objectness and its class scores."""
+    name = f"decode{stride}"
+    rows = 3 * cells[0] * cells[1]
     head << ToLayout("channels_last") << Reshape((None, rows, 5 + CLASSES), name=f"{name}.rows")
     centre, extent, objectness, classes = head << Split((2, 2, 1, CLASSES), name=f"{name}.split")
     offsets = np.indices(cells).reshape(2, -1)[::-1].T.repeat(3, axis=0)
@@ -87,7 +95,8 @@ def _darknet53(stream: Stream, trained: bool) -> Mapping[int, Stream]:
         width = 32 * 2**stage
         _conv(stream, f"stage{stage}.down", width, 3, stride=2)
         for index in range(depth):
-            shortcut, name = SubStream(stream), f"stage{stage}.{index}"
+            shortcut = SubStream(stream)
+            name = f"stage{stage}.{index}"
             _conv(stream, f"{name}.reduce", width // 2, 1)
             # At full size, 23 random branches would grow the heads until the detector's exponential overflows.
             _conv(stream, f"{name}.expand", width, 3, scale=True if trained else 0.1)

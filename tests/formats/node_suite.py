@@ -10,11 +10,15 @@ from jgraph.formats.onnx.readers import READERS
 # Patterns of test names, and why jgraph refuses those models.
 REFUSED = {
     r"training_dropout(_default)?(_mask)?$|batchnorm_.*_training_mode": "training mode",
-    r"e8m0|equal_string": "string and float8e8m0 tensors",
+    r"e8m0": "float8e8m0 tensors",
     r"if_seq|loop13_seq|sequence_insert|split_to_sequence": "a sequence as an input, an output or a loop's state",
-    r"maxpool_with_argmax_2d_precomputed_strides": "MaxPool's positions in column-major order",
     r"^test_not_|scan_sum$": "opset 1, and Scan of opset 8",
     r"scatter.*_mean": "scattering with a mean",
+}
+# Patterns of test names, and why jgraph only carries those nodes through.
+CARRIED = {
+    r"equal_string": "strings",
+    r"maxpool_with_argmax_2d_precomputed_strides": "MaxPool's positions in column-major order",
 }
 # Patterns of test names, and why jgraph's values differ from the test's.
 DIFFERENT = {
@@ -48,5 +52,5 @@ def matching(patterns):
 
 
 ALL_CASES = _collect()
-_EXCLUDED_NAMES = {case.name for case in matching([*REFUSED, *DIFFERENT])}
+_EXCLUDED_NAMES = {case.name for case in matching([*REFUSED, *CARRIED, *DIFFERENT])}
 CASES = [case for case in ALL_CASES if case.name not in _EXCLUDED_NAMES]

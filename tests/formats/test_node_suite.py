@@ -7,31 +7,42 @@ from onnx import numpy_helper
 
 import jgraph as jg
 from jgraph.formats.onnx import from_model, to_model
-from tests.formats.node_suite import CASES, DIFFERENT, REFUSED, matching
-from tests.ops.running import plain
+from tests.formats.node_suite import CARRIED, CASES, DIFFERENT, REFUSED, matching
+from tests.ops.running import as_list, plain
 
-NEWER_THAN_THE_EXPORTED_OPSET = r"bitshift_\w+_int\d|celu_b?float16|(einsum|onehot|reversesequence).*bfloat16"
+SHAPE_INPUTS = re.compile(
+    "shape|axes|axis|starts|ends|steps|split|repeats|pads|roi|scales|sizes?|K|depth|(output|image|block)_shape|"
+    "dft_length|frame_(step|length)|ratio|training_mode|position"
+)
+# Ops whose results follow from constants and shapes alone. Only these may be folded as they are loaded.
+ONLY_SHAPES = ("Range", "ConstantOfShape", "BlackmanWindow", "HammingWindow", "HannWindow")
+FOLDED = (*ONLY_SHAPES, "Constant", "EyeLike", "Shape", "Size")
 
 
 def as_array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
+def constant_inputs(model):
+    """The inputs that decide shapes or are attributes in jgraph, which real models give as constants."""
+    for node in model.graph.node:
+        formals = onnx.defs.get_schema(node.op_type, domain=node.domain).inputs
+        for name, formal in zip(node.input, formals):
+            if SHAPE_INPUTS.fullmatch(formal.name) or node.op_type in ONLY_SHAPES:
+                yield name
+
+
 def load(case):
-    """The case's graph and inputs. Inputs that decide shapes become constants, as they are in real models."""
+    """The case's graph, and the inputs that are left."""
     names = [value.name for value in case.model.graph.input]
     inputs = dict(zip(names, map(as_array, case.data_sets[0][0])))
-    integers = [name for name in names[1:] if inputs[name].dtype.kind in "ib"]
-    for fixed in ([], integers, names[1:], names):
-        model = onnx.ModelProto()
-        model.CopyFrom(case.model)
-        model.graph.initializer.extend(numpy_helper.from_array(inputs[name], name) for name in fixed)
-        free = {name: value for name, value in inputs.items() if name not in fixed}
-        try:
-            return from_model(model, shapes={name: value.shape for name, value in free.items()}), free
-        except jg.Error:
-            if fixed == names:
-                raise
+    fixed = set(constant_inputs(case.model)) & inputs.keys()
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    model.graph.initializer.extend(numpy_helper.from_array(inputs.pop(name), name) for name in sorted(fixed))
+    del model.graph.input[:]
+    model.graph.input.extend(value for value in case.model.graph.input if value.name in inputs)
+    return from_model(model, shapes={name: value.shape for name, value in inputs.items()}), inputs
 
 
 def check(results, case):
@@ -48,12 +59,19 @@ def check(results, case):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_node(case):
     graph, inputs = load(case)
-    check(plain(graph)(inputs), case)
-    if re.search(NEWER_THAN_THE_EXPORTED_OPSET, case.name):
-        with pytest.raises(jg.Error, match="takes no"):
-            to_model(graph)
-    else:
-        onnx.checker.check_model(to_model(graph), full_check=True)
+    assert not any(isinstance(node.op, jg.ops.Foreign) for node in graph.nodes)
+    if not any(node.op_type in FOLDED for node in case.model.graph.node):
+        assert graph.outputs[0] not in graph.constants and inputs
+    on_host = any(node.op.runs_on_host for node in graph.nodes)
+    check(as_list(jg.compile(graph)(inputs)) if on_host else plain(graph)(inputs), case)
+    onnx.checker.check_model(to_model(graph), full_check=True)
+
+
+@pytest.mark.parametrize("case", matching(CARRIED), ids=lambda case: case.name)
+def test_carried_node(case):
+    graph = from_model(case.model)
+    assert any(isinstance(node.op, jg.ops.Foreign) for node in graph.nodes)
+    onnx.checker.check_model(to_model(graph), full_check=True)
 
 
 @pytest.mark.parametrize("case", matching(REFUSED), ids=lambda case: case.name)
@@ -63,4 +81,4 @@ def test_refused_node(case):
 
 
 def test_every_exclusion_names_a_case():
-    assert all(matching([pattern]) for pattern in (*REFUSED, *DIFFERENT))
+    assert all(matching([pattern]) for pattern in (*REFUSED, *CARRIED, *DIFFERENT))

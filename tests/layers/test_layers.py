@@ -229,6 +229,15 @@ def test_joins():
     assert_runs_like(stream.build(), X, (np.concatenate([b, a, b], -1), np.stack([a, b], -1), 1 - 2 * a * b))
 
 
+def test_suppression_keeps_each_samples_and_class_best_boxes():
+    boxes, scores = jg.Stream((None, 3, 6)) << L.Split((4, 2))
+    graph = (boxes << L.NonMaxSuppression(scores, iou_threshold=0.5, score_threshold=0.3, max_per_class=2)).build()
+    a, near_a, b = [0, 0, 4, 4], [0, 0, 4, 5], [6, 6, 9, 9]
+    x = np.float32([[[*a, 0.5, 1], [*near_a, 0.75, 0], [*b, 0.25, 0.5]], [[*a, 0, 0], [*near_a, 0, 0], [*b, 0.5, 0]]])
+    expected = [[0, 0, 0.75, *near_a], [0, 1, 1, *a], [0, 1, 0.5, *b], [1, 0, 0.5, *b]]
+    assert jg.compile(graph)(x).tolist() == run_ort(graph, x).tolist() == expected
+
+
 def test_prior_boxes():
     layer = L.PriorBox((60, 80), min_sizes=[10], max_sizes=[40], aspect_ratios=[4], clip=True)
     graph = (jg.Stream((None, 6, 4, 8)) << layer).build()
@@ -260,5 +269,5 @@ def test_min_max_of_an_item_with_a_nan_is_nan():
 def test_every_layer_has_a_case():
     listed = jax.tree.leaves([case[0] for case in (*BY_LAYOUT.values(), *PLAIN.values())])
     tested = {type(layer) for layer in listed} | {case[0].func for case in CONVOLUTIONS.values()}
-    tested |= {L.Concat, L.Constant, L.Input, L.Layer, L.Output, L.PriorBox, L.Stack}
+    tested |= {L.Concat, L.Constant, L.Input, L.Layer, L.NonMaxSuppression, L.Output, L.PriorBox, L.Stack}
     assert {getattr(L, name) for name in L.__all__} == tested

@@ -50,3 +50,19 @@ def test_pretrained_classifier_recognises_photos(name, layout, data_dir):
 def test_mistakes_get_clear_errors(name, options, message):
     with pytest.raises(jg.Error, match=message):
         jg.zoo.load(name, **options)
+
+
+def test_a_download_that_is_cut_off(monkeypatch, tmp_path):
+    class ProtocolError(Exception):
+        """Like the HTTP libraries' own errors, it is no OSError."""
+
+    def cut_off(*args):
+        raise ProtocolError("peer closed connection without sending complete message body")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", cut_off)
+    with pytest.raises(jg.Error, match=r"cannot download timm/resnet18.*peer closed connection"):
+        jg.zoo.load("resnet18")
+    (half := tmp_path / "model.safetensors").write_bytes(b"\xff" * 99)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *args: half)
+    with pytest.raises(jg.Error, match=r"is damaged.*Delete"):
+        jg.zoo.load("resnet18")

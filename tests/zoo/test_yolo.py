@@ -32,7 +32,7 @@ def decode(inputs):
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 def test_detector_decodes_boxes(layout):
-    graph, inputs = jg.zoo.load("yolov3_detector", layout=layout), heads(2, seed=0)
+    graph, inputs = jg.zoo.load("yolov3_detector", layout=layout, suppress=False), heads(2, seed=0)
     expected = decode(inputs)
     assert expected.shape == (2, 10647, 85)
     inputs = {name: head if layout == "NHWC" else head.transpose(0, 3, 1, 2) for name, head in inputs.items()}
@@ -48,11 +48,27 @@ def test_quantized_detector_keeps_its_scores(centre, spread):
         is_score = np.arange(255) % 85 >= 4
         return {name: np.where(is_score, spread * x + centre, x / 2) for name, x in heads(count, seed).items()}
 
-    quantized, inputs = jg.quantize(jg.zoo.load("yolov3_detector"), logits(2, seed=0)), logits(1, seed=1)
+    quantized, inputs = (
+        jg.quantize(jg.zoo.load("yolov3_detector", suppress=False), logits(2, seed=0)),
+        logits(1, seed=1),
+    )
     assert any(node.op.name == "Quantize" for node in quantized.nodes)
     scores = decode(inputs)[..., 4:]
     for result in (np.asarray(jg.compile(quantized)(inputs)), run_ort(quantized, inputs)):
         assert np.abs(result[..., 4:] - scores).max() < 0.01
+
+
+def test_detector_ends_in_detections():
+    inputs = {name: np.full_like(head, -9) for name, head in heads(2, seed=0, size=64).items()}
+    graph = jg.zoo.load("yolov3_detector", size=64)
+    assert jg.compile(graph)(inputs).shape == run_ort(graph, inputs).shape == (0, 7)
+    # Two neighbouring cells see one object of class 3, and the second is surer.
+    inputs["stride32"][1, 0, :, :4] = 0
+    inputs["stride32"][1, 0, :, 4] = [2, 3]
+    inputs["stride32"][1, 0, :, 5 + 3] = 9
+    expected = [[1, 3, 1 / (1 + np.exp(-3)), 48 - 58, 16 - 45, 48 + 58, 16 + 45]]
+    for result in (jg.compile(graph)(inputs), run_ort(graph, inputs)):
+        np.testing.assert_allclose(result, expected, rtol=1e-3)
 
 
 def test_network_has_darknets_size_and_feeds_the_detector():
@@ -61,5 +77,5 @@ def test_network_has_darknets_size_and_feeds_the_detector():
     # Darknet's yolov3.weights is 248,007,048 bytes long, of which 20 are its header.
     assert network.nbytes - 2 * 2 * 4 == 248_007_048 - 20  # Less each upsampling's two scales.
     detections = run_ort(detector, run_ort(network, np.full((1, 64, 64, 3), 0.5, np.float32)))
-    assert detections.shape == (1, 3 * (2 * 2 + 4 * 4 + 8 * 8), 85)
+    assert len(detections) and detections.shape[1] == 7
     assert np.isfinite(detections).all()
