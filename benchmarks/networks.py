@@ -35,8 +35,8 @@ def mobilenetv2(layers: Any, x: Any) -> Any:
 NETWORKS = {"resnet18": resnet18, "mobilenetv2_100": mobilenetv2}
 
 
-def flax_network(name: str, x: np.ndarray, quantized: bool) -> Callable[[], Any]:
-    """A jitted call on NCHW images, with channels last inside; if `quantized`, with Qwix's static int8 fake-quant."""
+def flax_model(name: str, images: np.ndarray, quantized: bool) -> tuple[Any, Any]:
+    """A Linen module for NHWC images and its variables; if `quantized`, with Qwix's static int8 fake-quant."""
     import jax
     from flax import linen as nn
 
@@ -59,7 +59,8 @@ def flax_network(name: str, x: np.ndarray, quantized: bool) -> Callable[[], Any]
         def __call__(self, x: Any) -> Any:
             return NETWORKS[name](Layers(), x)
 
-    model, images, random = Network(), np.ascontiguousarray(x.transpose(0, 2, 3, 1)), np.random.default_rng(0)
+    model = Network()
+    random = np.random.default_rng(0)
     shapes = jax.eval_shape(model.init, jax.random.key(0), images[:1])
     variables = jax.tree.map(
         lambda spec: jax.device_put(random.normal(0, np.prod(spec.shape[:-1]) ** -0.5, spec.shape).astype(spec.dtype)),
@@ -71,6 +72,15 @@ def flax_network(name: str, x: np.ndarray, quantized: bool) -> Callable[[], Any]
         rule = qwix.QuantizationRule(weight_qtype="int8", act_qtype="int8", act_static_scale=True)
         model = qwix.quantize_model(model, qwix.OdmlQatProvider([rule]))
         variables |= jax.jit(lambda v, x: model.apply(v, x, mutable="quant_stats")[1])(variables, images[:1])
+    return model, variables
+
+
+def flax_network(name: str, x: np.ndarray, quantized: bool) -> Callable[[], Any]:
+    """A jitted call of `flax_model` on NCHW images."""
+    import jax
+
+    images = np.ascontiguousarray(x.transpose(0, 2, 3, 1))
+    model, variables = flax_model(name, images, quantized)
     run = jax.jit(model.apply)
 
     def call() -> Any:

@@ -9,7 +9,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 Options = dict[str, str | int | bool]
 
-# Before 0.11, XLA removes optimization barriers before it fuses loops, and has no vector kernel for int8 products.
+# Before 0.11, XLA removes optimization barriers before it fuses loops, and does not use VNNI for int8 products.
 _BEFORE_JAX_0_11 = jax.__version_info__ < (0, 11)
 
 
@@ -18,9 +18,16 @@ def cpu_has(feature: str) -> bool:
     return bool(__cpu_features__.get(feature))
 
 
+def has_fast_int8_products() -> bool:
+    """Whether XLA multiplies int8 matrices faster than float32 ones. On x86 that takes the VNNI instructions."""
+    return not cpu_has("AVX2") or (cpu_has("AVX512VNNI") and not _BEFORE_JAX_0_11)
+
+
 def fastest_code_type() -> str:
-    """The dtype in which XLA multiplies 8-bit codes fastest on this CPU. bfloat16 holds every code exactly."""
-    return "bfloat16" if _BEFORE_JAX_0_11 and cpu_has("AVX512BF16") else "int8"
+    """The dtype in which XLA multiplies 8-bit codes fastest on this CPU. Each of the three holds every code exactly."""
+    if has_fast_int8_products():
+        return "int8"
+    return "bfloat16" if cpu_has("AVX512BF16") else "float32"
 
 
 def is_tracing() -> bool:

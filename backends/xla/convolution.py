@@ -35,6 +35,11 @@ def product(x: Array, weight: Array) -> Array:
     )
 
 
+def signed(codes: Array) -> Array:
+    """int8 codes as they are, and uint8 codes less 128."""
+    return codes if codes.dtype == np.int8 else (codes ^ np.uint8(128)).astype(np.int8)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ConvKernel(ops.Conv):
     """A way to compute a convolution with channels last."""

@@ -1,6 +1,5 @@
 """Kernels for a CPU whose weights are prepared ahead, and so cannot be changed or differentiated."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ from jgraph.backends.xla.convolution import PatchConv, StridedConv
 from jgraph.backends.xla.kernels import recast
 from jgraph.backends.xla.narrow import NarrowProduct, pack
 from jgraph.backends.xla.simulation import BoundedFakeQuant
-from jgraph.backends.xla.winograd import LEAST_TILES, SPAN, TILE, WinogradConv, transform_weight
+from jgraph.backends.xla.winograd import FLOAT_TILES, LEAST_TILES, WinogradConv, suits_winograd
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import SameAsInput
 from jgraph.machine import fastest_code_type
@@ -20,8 +19,9 @@ from jgraph.numerics.arrays import Array
 from jgraph.passes.draft import Draft
 
 # Below these sizes, transforming or converting a layer's input costs more than its products save.
-LEAST_WINOGRAD_CHANNELS, LEAST_WINOGRAD_SAVING = 32, 2.5
-LEAST_NARROW_INPUTS, LEAST_NARROW_OUTPUTS = 64, 64
+LEAST_WINOGRAD_CHANNELS = 32
+LEAST_WINOGRAD_SAVING = 2.5
+LEAST_NARROW_CHANNELS = 64
 
 Steps = Mapping[str, np.ndarray | None]
 
@@ -54,24 +54,22 @@ def _prepare(draft: Draft, node: Node, code: Code, steps: Steps) -> Node | None:
     weight = draft.constants.get(node.input(1))
     if weight is None or weight.dtype != np.float32:
         return None
-    if _tiles(draft, node) < LEAST_TILES:
+    if FLOAT_TILES.tile_count(_output_size(draft, node)) < LEAST_TILES:
         return _use_codes(draft, node, code, steps) or _use_winograd(draft, node)
     return _use_winograd(draft, node) or _use_codes(draft, node, code, steps)
 
 
-def _tiles(draft: Draft, node: Node) -> int:
-    return math.prod(-(-size // TILE) for size in draft.descriptors[node.output].shape[1:3])
+def _output_size(draft: Draft, node: Node) -> tuple[int, ...]:
+    return draft.descriptors[node.output].shape[1:3]
 
 
 def _use_winograd(draft: Draft, node: Node) -> Node | None:
     op, weight = node.op, draft.constants[node.inputs[1]]
-    if type(op) is not ops.Conv or weight.shape[:-2] != (3, 3) or min(weight.shape[2:]) < LEAST_WINOGRAD_CHANNELS:
+    if type(op) is not ops.Conv or not suits_winograd(op, weight.shape, LEAST_WINOGRAD_CHANNELS):
         return None
-    # Tiles that reach far past the output's edge save too little.
-    saving = 9 * math.prod(draft.descriptors[node.output].shape[1:3]) / (SPAN**2 * _tiles(draft, node))
-    if {op.group, *op.strides, *op.dilations} != {1} or saving < LEAST_WINOGRAD_SAVING:
+    if FLOAT_TILES.saving(_output_size(draft, node)) < LEAST_WINOGRAD_SAVING:
         return None
-    name = draft.constant(transform_weight(weight), draft.fresh(f"{node.name}/winograd"))
+    name = draft.constant(FLOAT_TILES.transform_weight(weight), draft.step(node.name, "winograd"))
     return draft.swap(node, recast(op, WinogradConv, ops.Conv), *node.inputs[:2], node.input(2), name)
 
 
@@ -84,7 +82,9 @@ def _use_codes(draft: Draft, node: Node, code: Code, steps: Steps) -> Node | Non
     else:
         return None
     outputs = weight.shape[-1]
-    if node.name not in steps or outputs < LEAST_NARROW_OUTPUTS or weight.shape[-2] < LEAST_NARROW_INPUTS:
+    if fastest_code_type() == "float32":
+        return None
+    if node.name not in steps or min(weight.shape[-2:]) < LEAST_NARROW_CHANNELS:
         return None
     if node.input(2) and (bias is None or bias.shape != (outputs,)):
         return None

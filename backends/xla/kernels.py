@@ -4,18 +4,29 @@ import math
 from dataclasses import fields
 from typing import TypeVar
 
+import numpy as np
+
 from jgraph import ops
 from jgraph.backends.xla.convolution import ConvKernel, DepthwiseConv, PatchConv, StridedConv, ThinConv
-from jgraph.backends.xla.fusion import StagedSoftmax, store_shared
+from jgraph.backends.xla.fusion import StagedSoftmax, TanhSilu, store_shared
 from jgraph.backends.xla.slices import SlicedMaxPool
 from jgraph.backends.xla.transposed import PhasedConvTranspose
+from jgraph.backends.xla.winograd import EXACT_TILES, MOST_EXACT_CHANNELS, WinogradSums, exact_weights, suits_winograd
 from jgraph.ir import Graph, Node, Op
+from jgraph.machine import cpu_has, has_fast_int8_products
 from jgraph.passes.draft import Draft
 
 Kernel = TypeVar("Kernel", bound=Op)
 
 # Kernels that spell out every term of a sum take longer to compile with each.
-MOST_TAPS, MOST_THIN_TERMS, MOST_POOLED = 81, 32, 25
+MOST_TAPS = 81
+MOST_THIN_TERMS = 32
+MOST_POOLED = 25
+# Below these, transforming the codes costs more than the products save.
+LEAST_EXACT_WINOGRAD_CHANNELS = 64
+LEAST_EXACT_WINOGRAD_SAVING = 1.5
+# `ThinConv` beats a matrix product only while its weights stay in registers, of which AVX-512 has four times the room.
+MOST_THIN_OUTPUTS = math.inf if cpu_has("AVX512F") else 16
 
 
 def choose_kernels(graph: Graph, platform: str) -> Graph:
@@ -30,6 +41,12 @@ def choose_kernels(graph: Graph, platform: str) -> Graph:
         if node.op == ops.Gemm(transB=True) and node.inputs[1] in graph.constants:
             weight = draft.constant(graph.constants[node.inputs[1]].T, draft.fresh(f"{node.inputs[1]}/transposed"))
             draft.swap(node, ops.Gemm(), node.inputs[0], weight, *node.inputs[2:])
+        elif _suits_exact_winograd(graph, node):
+            parts = exact_weights(graph.constants[node.inputs[1]])
+            names = [draft.constant(part, draft.step(node.name, "winograd")) for part in parts]
+            draft.swap(node, recast(node.op, WinogradSums, ops.Conv), *node.inputs[:3], *names)
+        elif x := _silu_input(graph, node):
+            draft.swap(node, TanhSilu(), x)
         else:
             draft.swap(node, _cpu_kernel(graph, node), *node.inputs)
     return store_shared(draft.build(graph.outputs))
@@ -40,12 +57,37 @@ def direct_kernel(op: ops.Conv, weight_shape: tuple[int, ...]) -> ConvKernel:
     terms = math.prod(weight_shape[:-1])
     if op.group > 1:
         return recast(op, DepthwiseConv if weight_shape[-2] == 1 else PatchConv, ops.Conv)
-    return recast(op, ThinConv if weight_shape[-2] < terms <= MOST_THIN_TERMS else PatchConv, ops.Conv)
+    is_thin = weight_shape[-2] < terms <= MOST_THIN_TERMS and weight_shape[-1] <= MOST_THIN_OUTPUTS
+    return recast(op, ThinConv if is_thin else PatchConv, ops.Conv)
 
 
 def recast(op: Op, kernel: type[Kernel], base: type[Op]) -> Kernel:
     """A kernel with the attributes that an op has as a `base`."""
     return kernel(**{field.name: getattr(op, field.name) for field in fields(base)})
+
+
+def _suits_exact_winograd(graph: Graph, node: Node) -> bool:
+    """Whether a node is integer mode's convolution of codes, with no zero point for its weights, and would gain."""
+    weight = graph.constants.get(node.input(1))
+    if not isinstance(node.op, ops.Conv) or weight is None or weight.dtype != np.int8 or node.input(3):
+        return False
+    if has_fast_int8_products() or not suits_winograd(node.op, weight.shape, LEAST_EXACT_WINOGRAD_CHANNELS):
+        return False
+    saving = EXACT_TILES.saving(graph.descriptors[node.output].shape[1:3])
+    return weight.shape[2] <= MOST_EXACT_CHANNELS and saving >= LEAST_EXACT_WINOGRAD_SAVING
+
+
+def _silu_input(graph: Graph, node: Node) -> str | None:
+    """`x`, if the node computes `x * sigmoid(x)` in float32."""
+    if type(node.op) not in (ops.Silu, ops.Mul) or graph.descriptors[node.output].dtype != np.float32:
+        return None
+    if type(node.op) is ops.Silu:
+        return node.inputs[0]
+    for x, gate in (node.inputs, node.inputs[::-1]):
+        source = graph.producer(gate)
+        if source and type(source.op) is ops.Sigmoid and source.inputs == (x,):
+            return x
+    return None
 
 
 def _cpu_kernel(graph: Graph, node: Node) -> Op:

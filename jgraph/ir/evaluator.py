@@ -13,7 +13,7 @@ import numpy as np
 from jgraph.errors import Error, ShapeError, UnsupportedError
 from jgraph.ir.graph import Graph, Node
 from jgraph.ir.op import Op
-from jgraph.numerics.arrays import Array, is_64_bit, keep_width
+from jgraph.numerics.arrays import Array, is_64_bit
 
 # Sees each tensor by name as it is made, and returns what its consumers get.
 Tap = Callable[[str, Array], Array]
@@ -80,9 +80,6 @@ def fold(op: Op, inputs: Sequence[Array]) -> tuple[np.ndarray, ...]:
     """An op's outputs as NumPy arrays of their declared dtypes, computed now."""
     with jax.ensure_compile_time_eval(), jax.enable_x64(True), np.errstate(all="ignore"):
         return tuple(np.asarray(value) for value in call(op, inputs))
-
-
-narrow = lambda value, name: keep_width(value)  # noqa: E731
 
 
 def misfit(node: Node, inputs: Sequence[Array], error: Exception) -> Error:

@@ -13,6 +13,7 @@ from jgraph.ir.names import ByName
 from jgraph.ir.op import Op
 from jgraph.ir.report import Report
 from jgraph.ir.weights import QuantizedWeight, quantized_weights, real_widths
+from jgraph.numerics.arrays import is_float
 from jgraph.tables import Table, Tabular
 
 
@@ -98,8 +99,20 @@ class Graph(Tabular):
                     yield index, axis
 
     @cached_property
-    def weights(self) -> Mapping[str, QuantizedWeight]:
-        return self.quantized_weights
+    def weights(self) -> Mapping[str, Any]:
+        """The weights by layer name: `quantized_weights` if there are any, and otherwise `float_weights`."""
+        return self.quantized_weights or self.float_weights
+
+    @cached_property
+    def float_weights(self) -> Mapping[str, np.ndarray]:
+        """The weights that are not quantized, by layer name. A layer's further weights are under "name:input index"."""
+        weights: dict[str, np.ndarray] = {}
+        for node in self.nodes:
+            for index, _ in self.weight_inputs(node):
+                value = self.constants.get(node.inputs[index])
+                if value is not None and is_float(value.dtype):
+                    weights[f"{node.name}:{index}" if node.name in weights else node.name] = value
+        return ByName(weights)
 
     @cached_property
     def quantized_weights(self) -> Mapping[str, QuantizedWeight]:

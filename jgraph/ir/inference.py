@@ -62,7 +62,7 @@ def infer_node(node: Node, examples: Mapping[str, Example]) -> tuple[Example, ..
         # Ops with subgraphs hold weights, which a cache would keep alive.
         specs = _output_specs.__wrapped__(op, keys) if op.subgraphs else _output_specs(op, keys)
         known = not op.reads_values or not any(isinstance(value, Spec) for value in inputs)
-        if known and op.folds and all(spec.size <= LARGEST_TRACKED_VALUE for spec in specs):
+        if known and all(spec.size <= LARGEST_TRACKED_VALUE for spec in specs):
             return fold(op, inputs)
     except (*MISFITS, AttributeError) as error:
         raise misfit(node, inputs, error) from error

@@ -10,7 +10,7 @@ import numpy as np
 
 from jgraph.ir.range_rules import Bounded, Clamped, Measured
 from jgraph.numerics.arrays import Array, namespace
-from jgraph.ops.base import AlongAxis, Elementwise, check_float, widen
+from jgraph.ops.base import AlongAxis, Elementwise, check_float, position_of, widen
 
 
 class Relu(Elementwise):
@@ -203,4 +203,4 @@ class Hardmax(AlongAxis):
     ranges = Bounded(0, 1)
 
     def __call__(self, x: Array) -> Array:
-        return jax.nn.one_hot(jnp.argmax(x, self.axis), x.shape[self.axis], dtype=x.dtype, axis=self.axis)
+        return jax.nn.one_hot(position_of("max", x, self.axis), x.shape[self.axis], dtype=x.dtype, axis=self.axis)

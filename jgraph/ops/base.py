@@ -6,9 +6,10 @@ from typing import Literal
 
 import jax
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from jgraph.ir import Op
-from jgraph.numerics.arrays import Array, along, is_float  # noqa: F401
+from jgraph.numerics.arrays import Array, is_64_bit, is_float
 
 # "channels_first" is ONNX's NCHW with OIHW weights; "channels_last" is Flax's NHWC with HWIO weights. Any rank.
 Layout = Literal["channels_first", "channels_last"]
@@ -62,6 +63,17 @@ def check_length(length: int) -> None:
 def as_indices(x: Array) -> Array:
     """Positions in ONNX's int64, as far as JAX computes in it."""
     return x.astype(jax.dtypes.canonicalize_dtype(np.int64))
+
+
+def position_of(extreme: Literal["max", "min"], x: Array, axis: int) -> Array:
+    """Where the first maximum or minimum lies along an axis. A NaN counts as either."""
+    axis = normalize_axis_index(axis, x.ndim)
+    if isinstance(x, np.ndarray):
+        return x.argmax(axis) if extreme == "max" else x.argmin(axis)
+    # JAX expands its search into simpler steps after tracing, when 64-bit mode may be off. So it gets no 64-bit type.
+    if is_64_bit(x.dtype):
+        return jax.lax.argmax((x == getattr(x, extreme)(axis, keepdims=True)) | (x != x), axis, np.int32)
+    return (jax.lax.argmax if extreme == "max" else jax.lax.argmin)(x, axis, np.int32)
 
 
 def widen(x: Array) -> Array:

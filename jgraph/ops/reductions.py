@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jgraph.ir import Op
 from jgraph.ir.range_rules import Averaged, Measured, NotQuantized, SameAsInput
 from jgraph.numerics.arrays import Array, is_float, namespace
-from jgraph.ops.base import AlongAxis, as_indices, widen
+from jgraph.ops.base import AlongAxis, as_indices, position_of, widen
 
 
 @dataclass(frozen=True)
@@ -104,22 +104,23 @@ class ArgExtreme(AlongAxis):
     axis: int = 0
     keepdims: bool = True
     select_last_index: bool = False
-    function: ClassVar[str]
+    function: ClassVar[Literal["max", "min"]]
     ranges = NotQuantized()
 
     def __call__(self, x: Array) -> Array:
         xp = namespace(x)
         searched = xp.flip(x, self.axis) if self.select_last_index else x
-        found = getattr(xp, self.function)(searched, self.axis, keepdims=self.keepdims)
+        found = position_of(self.function, searched, self.axis)
+        found = xp.expand_dims(found, self.axis) if self.keepdims else found
         return as_indices(x.shape[self.axis] - 1 - found if self.select_last_index else found)
 
 
 class ArgMax(ArgExtreme):
-    function = "argmax"
+    function = "max"
 
 
 class ArgMin(ArgExtreme):
-    function = "argmin"
+    function = "min"
 
 
 @dataclass(frozen=True)

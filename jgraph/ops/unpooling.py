@@ -10,7 +10,7 @@ import numpy as np
 from jgraph.ir import Op
 from jgraph.ir.range_rules import Measured, NotQuantized, UnionOfInputs
 from jgraph.numerics.arrays import Array, along
-from jgraph.ops.base import as_indices, check_indices, check_length
+from jgraph.ops.base import as_indices, check_indices, check_length, position_of
 from jgraph.ops.pooling import MaxPool, Pool
 from jgraph.ops.windows import Window
 
@@ -26,7 +26,7 @@ class ArgMaxPool(Pool):
         planes, sources = x.reshape(*x.shape[:2], -1), _sources(window, x.shape[2:])
         values = jnp.take(planes, sources, 2, mode="clip")
         is_largest = (values == largest.reshape(*x.shape[:2], 1, -1)) & (sources < planes.shape[2])
-        found = jnp.asarray(sources)[is_largest.argmax(2), jnp.arange(sources.shape[1])]
+        found = jnp.asarray(sources)[position_of("max", is_largest, 2), jnp.arange(sources.shape[1])]
         starts = jnp.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], 1) * planes.shape[2]
         return jnp.moveaxis(as_indices(starts + found).reshape(largest.shape), 1, self.channel_axis)
 

@@ -38,8 +38,6 @@ class Draft(GraphBuilder):
         self.descriptors[name] = descriptor
         return name
 
-    declare = describe  # type: ignore[assignment]
-
     def write(self, tensor: str, op: Op, *inputs: str) -> str:
         """Adds a node named "tensor/op" that writes a described tensor."""
         return self.append(Node(self.step(tensor, op.name), op, inputs, (tensor,))).output

@@ -3,12 +3,15 @@
 import jax
 import numpy as np
 import pytest
+import scipy.special
 
 from jgraph import backends, ops
 from jgraph.backends.xla import freezing
 from jgraph.backends.xla.kernels import direct_kernel
 from jgraph.backends.xla.program import translate
+from jgraph.backends.xla.winograd import WinogradSums, exact_weights
 from jgraph.ir import Descriptor, evaluate
+from jgraph.machine import COMPILER_OPTIONS
 from tests.backends.networks import kernel_names, normal, one_node, quantized_weight, round_trip, small_cnn, start
 from tests.support import run_ort, sqnr
 
@@ -97,6 +100,39 @@ def test_winograd_equals_the_plain_convolution(sizes, pads, batch):
     run, x = backends.compile(graph, device="cpu"), normal(batch, 32, *sizes)
     assert "WinogradConv" in kernel_names(run.program.frozen)
     assert sqnr(run_ort(graph, x), run(x)) > 100
+
+
+@pytest.mark.parametrize("extreme", [False, True])
+@pytest.mark.parametrize(("channels", "sizes", "pads"), [(64, (9, 10), (1, 1, 1, 1)), (200, (8, 12), (0, 2, 1, 0))])
+def test_winograd_sums_codes_exactly(channels, sizes, pads, extreme):
+    random = np.random.default_rng(0)
+    x = random.integers(0, 3 if extreme else 256, (2, *sizes, channels)).astype(np.uint8)
+    weight = random.integers(-128, -125 if extreme else 128, (3, 3, channels, 5)).astype(np.int8)
+    found = jax.jit(WinogradSums(layout="channels_last", pads=pads))(x, weight, np.uint8(7), *exact_weights(weight))
+    padded = np.pad(x, ((0, 0), pads[::2], pads[1::2], (0, 0)), constant_values=7).astype(np.int64) - 128
+    patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    np.testing.assert_array_equal(found, np.einsum("nhwcij,ijco->nhwo", patches, weight.astype(np.int64)))
+
+
+def test_silu_keeps_its_values_at_any_magnitude():
+    builder, x = start()
+    run = backends.compile(builder.build([builder.add(ops.Mul(), builder.add(ops.Sigmoid(), x), x)]), device="cpu")
+    x = np.float32([-1e30, -1e4, *np.linspace(-30, 30, 601), 1e-20, 1e30])
+    assert kernel_names(run.program) == ["TanhSilu"]
+    np.testing.assert_allclose(run(x), x * scipy.special.expit(x.astype(float)), rtol=1e-6, atol=3e-6)
+
+
+def test_a_chain_of_residual_sums_compiles_to_a_program_of_linear_size():
+    def instructions(depth):
+        builder, x = start(8)
+        for _ in range(depth):
+            branch = builder.add(ops.MatMul(), builder.add(ops.Relu(), x), normal(8, 8))
+            x = round_trip(builder, builder.add(ops.Add(), x, branch), 0.1, np.uint8(128))
+        program = backends.lower(builder.build([x]), device="cpu")
+        lowered = jax.jit(program.apply).lower(program.params, {"x": normal(4, 8)})
+        return lowered.compile(COMPILER_OPTIONS["cpu"]).as_text().count("\n")
+
+    assert instructions(24) < 2.3 * instructions(12)
 
 
 def quantized_layer(op, shape, weight, axis, zero_point, greatest=127, storage="int8"):
