@@ -1,6 +1,5 @@
 """A file in ONNX Runtime, and the kernels that the runtime's optimizer chose for it."""
 
-import contextlib
 import os
 import re
 import tempfile
@@ -13,12 +12,13 @@ import numpy as np
 import onnx
 
 from jgraph.backends.onnxruntime.kernels import FUSING
-from jgraph.errors import FileError, require
+from jgraph.errors import require
 from jgraph.formats.onnx.runtime_forms.layers import all_nodes
 from jgraph.ir import Graph, Node
 from jgraph.passes.nested import all_graphs
 from jgraph.targets import LayerKernel
 from jgraph.targets.fusion import dequantizer, fuse, quantizer
+from jgraph.targets.session import runtime_errors
 
 _INTEGER_KERNELS = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul")
 # What the optimizer adds to the name of a node that it replaces.
@@ -47,7 +47,7 @@ class OnnxRuntimeSession:
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The outputs of one batch, by name."""
-        with self._failing("run"):
+        with runtime_errors(self.runtime, "run", self._path):
             return dict(zip(self.outputs, self._session.run(None, {name: inputs[name] for name in self.inputs})))
 
     def layers(self, graph: Graph) -> list[LayerKernel]:
@@ -82,15 +82,8 @@ class OnnxRuntimeSession:
 
     def _open(self, options: Any) -> Any:
         options.log_severity_level = 4
-        with self._failing("load"):
+        with runtime_errors(self.runtime, "load", self._path):
             return self._module.InferenceSession(str(self._path), options, providers=["CPUExecutionProvider"])
-
-    @contextlib.contextmanager
-    def _failing(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # The runtime's errors have no base of their own.
-            raise FileError(f"{self.runtime} cannot {action} '{self._path}': {error}") from error
 
 
 def _marks(graph: Graph, node: Node) -> Iterator[str]:

@@ -15,6 +15,8 @@ TARGET_KEY = "jgraph.target"
 _ENTRIES: dict[str, Target | str] = {
     "onnxruntime": "jgraph.backends.onnxruntime:ONNXRUNTIME",
     "onnxruntime-vnni": "jgraph.backends.onnxruntime:ONNXRUNTIME_VNNI",
+    "openvino": "jgraph.backends.openvino:OPENVINO",
+    "qdq": "jgraph.backends.qdq:QDQ",
     "litert": "jgraph.backends.litert:LITERT",
     "litert-micro": "jgraph.backends.litert:LITERT_MICRO",
 }

@@ -1,11 +1,14 @@
 """What the export check needs of a runtime: to run a file, and to say which kernels ran."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from jgraph.errors import FileError
 from jgraph.ir import Graph
 
 
@@ -44,3 +47,12 @@ class Session(Protocol):
 
     def layers(self, graph: Graph) -> Sequence[LayerKernel]:
         """How each node ran, for the graph that the file was saved from or loaded into. Movers may be left out."""
+
+
+@contextlib.contextmanager
+def runtime_errors(runtime: str, action: str, path: Path) -> Iterator[None]:
+    """Turns whatever a runtime raises into a `FileError`. Runtimes' errors have no base class of their own."""
+    try:
+        yield
+    except Exception as error:
+        raise FileError(f"{runtime} cannot {action} '{path}': {error}") from error
