@@ -17,6 +17,9 @@ from jgraph.numerics.arrays import Array, namespace
 from jgraph.numerics.parameters import spread
 from jgraph.ops.base import Elementwise
 
+# Adding this rounds a float32 to an integer, ties to even, and leaves that integer in the low bits.
+ROUNDING = np.float32(1.5 * 2**23)
+
 
 def divide(x: Array, divisor: Array) -> Array:
     """The correctly rounded float32 quotient.
@@ -37,8 +40,13 @@ def rounded(product: Array) -> Array:
 
 def to_codes(steps: Array, zero_point: Array) -> Array:
     """Steps from zero, rounded half to even, as saturated codes of the zero point's type."""
-    xp, format = namespace(steps, zero_point), Format.of(zero_point.dtype)
-    return xp.clip(xp.rint(steps) + zero_point.astype(np.float32), *format.bounds).astype(format.storage)
+    xp = namespace(steps, zero_point)
+    low, high = (np.float32(bound) - zero_point.astype(np.float32) for bound in Format.of(zero_point.dtype).bounds)
+    # Plain choices and an addition take half the time of `clip`, `rint` and a cast. NaN gets the least code.
+    steps = xp.where(steps > low, steps, low)
+    steps = xp.where(steps < high, steps, high)
+    integers = (steps + ROUNDING).view(np.int32)
+    return (integers + zero_point.astype(np.int32)).astype(zero_point.dtype)
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,8 @@ class Grid(NamedTuple):
 
 
 def all_codes(dtype: np.dtype) -> np.ndarray:
-    """An 8-bit type's codes, in the order of a table's entries."""
-    return np.arange(256, dtype=np.uint8).view(dtype)
+    """An 8- or 16-bit type's codes, in the order of a table's entries."""
+    return np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
 
 
 def correctly_rounded(op: Op, *inputs: np.ndarray) -> np.ndarray:
@@ -50,7 +50,7 @@ def look_up(table: Array, index: Array) -> Array:
 
 
 def _position(codes: Array) -> Array:
-    return codes.astype(np.uint8).astype(np.int32)
+    return codes.astype(f"u{codes.dtype.itemsize}").astype(np.int32)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ import onnx
 from jgraph.backends.onnxruntime.kernels import FUSING
 from jgraph.errors import require
 from jgraph.formats.onnx.runtime_forms.layers import all_nodes
-from jgraph.ir import Graph, Node
-from jgraph.passes.nested import all_graphs
+from jgraph.ir import Descriptor, Graph, Node
+from jgraph.passes.nested import all_graphs, fits_examples
+from jgraph.backends.onnxruntime.legalize.layers import to_kernel_layers
 from jgraph.targets import LayerKernel
 from jgraph.targets.fusion import dequantizer, fuse, quantizer
 from jgraph.targets.session import runtime_errors
@@ -44,6 +45,7 @@ class OnnxRuntimeSession:
         self._session = self._open(self._module.SessionOptions())
         self.inputs = [value.name for value in self._session.get_inputs()]
         self.outputs = [value.name for value in self._session.get_outputs()]
+        self.ends: dict[str, Descriptor] = {}
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The outputs of one batch, by name."""
@@ -60,15 +62,21 @@ class OnnxRuntimeSession:
                 # Some kernels get a new name, or had none. They still write the layer's result or read its weight.
                 by_tensor |= dict.fromkeys((*proto.output, *(f"weight {name}" for name in proto.input)), proto.op_type)
 
-        def described(graph: Graph, node: Node) -> LayerKernel:
+        def described(graph: Graph, node: Node, op: str) -> LayerKernel:
             kernels = [by_name.get(node.name), *(by_tensor.get(mark) for mark in _marks(graph, node))]
             if kernel := next(filter(None, kernels), None):
-                return LayerKernel(node.name, node.op.name, kernel)
+                return LayerKernel(node.name, op, kernel)
             fusion = fuse(graph, node, FUSING)
             reason = fusion if isinstance(fusion, str) else "the runtime did not fuse it in the file's form"
-            return LayerKernel(node.name, node.op.name, reason=reason)
+            return LayerKernel(node.name, op, reason=reason)
 
-        return [described(part, node) for part in all_graphs(graph) for node in part.nodes]
+        layers = []
+        for part in filter(fits_examples, all_graphs(graph)):
+            # A gated activation becomes several nodes, of which the last keeps its name.
+            op_names = {node.name: node.op.name for node in part.nodes}
+            built = to_kernel_layers(part)
+            layers += [described(built, node, op_names[node.name]) for node in built.nodes if node.name in op_names]
+        return layers
 
     def _optimized_model(self) -> onnx.ModelProto:
         with tempfile.TemporaryDirectory() as folder:

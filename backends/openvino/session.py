@@ -8,7 +8,7 @@ from types import ModuleType
 import numpy as np
 
 from jgraph.errors import require
-from jgraph.ir import Graph
+from jgraph.ir import Descriptor, Graph
 from jgraph.targets import LayerKernel
 from jgraph.targets.session import runtime_errors
 
@@ -33,6 +33,7 @@ class OpenVinoSession:
         # A tensor has several names if the plugin has removed a copy of it.
         self.inputs = [port.get_node().get_friendly_name() for port in self._model.inputs]
         self.outputs = [name for port in self._model.outputs for name in sorted(port.get_names())]
+        self.ends: dict[str, Descriptor] = {}
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The outputs of one batch, by name."""

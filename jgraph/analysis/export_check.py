@@ -1,7 +1,5 @@
-"""Runs a written ONNX file in ONNX Runtime, and reports what the runtime made of it."""
+"""Runs a written file in its target's runtime, and reports what the runtime made of it."""
 
-import math
-import os
 import statistics
 import tempfile
 import time
@@ -9,213 +7,232 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jgraph import backends, formats, ops
-from jgraph.data import batches
+from jgraph.analysis.export_results import Distance, ExportCheck
+from jgraph.analysis.running import _arranged as arranged
+from jgraph.analysis.running import _real as real_values
+from jgraph.data import Batch, batches
+from jgraph.data.sources import Data
 from jgraph.errors import FileError, GraphError, UnsupportedError
+from jgraph.formats.files import PathLike, user_path
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped, SameAsInput
-from jgraph.numerics.noise import decibels
+from jgraph.numerics import quantize
+from jgraph.numerics.arrays import is_float
+from jgraph.numerics.noise import NoiseMeter
+from jgraph.passes.host import split_at_host
+from jgraph.passes.nested import all_graphs, fits_examples
 from jgraph.quantization.placement.flow import activations
-from jgraph.tables import Decibels, Percent, Table, Tabular
-from jgraph.targets import LayerKernel, Session, Target, target_for_file, with_target
+from jgraph.quantization.precision.cost import work as multiply_adds
+from jgraph.targets import LayerKernel, Target, target_for_file
 from jgraph.targets.fusion import code_bounds, is_per_tensor, is_static, quantizer
 
 TIMING_ROUNDS = 3
 TURN_SECONDS = 0.05
 
-
-@dataclass(frozen=True)
-class Distance:
-    """How far an output of the runtime is from jgraph's: the share of equal values, the largest gap, and SQNR in dB."""
-
-    equal: float
-    largest: float
-    sqnr: float
-
-
-@dataclass(frozen=True, repr=False)
-class ExportCheck(Tabular):
-    """What `check_export` found.
-
-    Attributes:
-        runtime: The runtime's name and version.
-        outputs: Each output's distance from jgraph's integer mode.
-        layers: The layers that compute floats in the graph, with the kernel that ran each.
-        seconds: The file's time for one batch of `batch_size` samples.
-        reference_seconds: The float file's time for the same batch, if there is a reference.
-    """
-
-    runtime: str
-    samples: int
-    outputs: dict[str, Distance]
-    layers: tuple[LayerKernel, ...]
-    batch_size: int
-    seconds: float
-    reference_seconds: float | None
-
-    @property
-    def exact(self) -> bool:
-        """Whether every value of every output is equal."""
-        return all(distance.equal == 1 for distance in self.outputs.values())
-
-    @property
-    def integer_layers(self) -> dict[str, str]:
-        """The kernel of each layer that ran on integers."""
-        return {layer.name: layer.kernel for layer in self.layers if layer.kernel}
-
-    @property
-    def float_layers(self) -> dict[str, str]:
-        """The reason for each layer that ran in float."""
-        return {layer.name: layer.reason for layer in self.layers if not layer.kernel}
-
-    @property
-    def speedup(self) -> float | None:
-        """The float file's time over this file's."""
-        return None if self.reference_seconds is None else self.reference_seconds / self.seconds
-
-    def notes(self) -> list[str]:
-        verdict = "equals jgraph's integer mode bit for bit" if self.exact else "differs from jgraph's integer mode"
-        speed = f"A batch of {self.batch_size:,} takes {1000 * self.seconds:.3g} ms"
-        if self.reference_seconds is not None:
-            speed += f", and {1000 * self.reference_seconds:.3g} ms in float: {self.speedup:.2f}× the speed"
-        return [
-            f"In {self.runtime} the file {verdict} on {self.samples:,} sample{'s' * (self.samples > 1)}.",
-            f"{len(self.integer_layers):,} of {len(self.layers):,} layers ran on integer kernels.",
-            f"{speed}.",
-        ]
-
-    def tables(self) -> list[Table]:
-        distances = [(name, Percent(d.equal), d.largest, Decibels(d.sqnr)) for name, d in self.outputs.items()]
-        in_float = [(layer.name, layer.op, layer.reason) for layer in self.layers if not layer.kernel]
-        fused = [(layer.name, layer.op, layer.kernel) for layer in self.layers if layer.kernel]
-        return [
-            Table("Runtime against jgraph", ("output", "equal values", "largest difference", "SQNR"), distances),
-            Table("Layers in float", ("layer", "op", "why"), in_float),
-            Table("Layers on integer kernels", ("layer", "op", "kernel"), fused),
-        ]
+Arrays = Mapping[str, np.ndarray]
 
 
 def check_export(
     graph: Graph,
-    path: str | os.PathLike[str],
-    data: Any,
+    path: PathLike,
+    data: Data,
     *,
-    reference: Graph | str | os.PathLike[str] | None = None,
+    reference: Graph | PathLike | None = None,
     batch_size: int | None = None,
     target: Target | str | None = None,
 ) -> ExportCheck:
-    """Runs an ONNX file in ONNX Runtime on the CPU with default options, beside the graph in integer mode.
+    """Runs a file in its real runtime on the CPU, beside the graph in integer mode.
 
     Args:
         graph: The graph that was saved to the file, or loaded from it.
         path: The file.
         data: The samples to compare on. The first batch is also timed.
-        reference: The float model, as a graph or a file, to time beside it.
+        reference: The float model, as a graph or a file. It is timed too, and shows whether a difference matters.
+        batch_size: Samples per batch.
+        target: The runtime. By default the graph's own, if that reads such files.
+
+    Returns:
+        Each output's distance from integer mode, the kernel that ran each layer, and the times.
+
+    Raises:
+        FileError: The runtime cannot load or run the file, or it holds another model.
+        UnsupportedError: The runtime is not installed.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 4)) << jg.layers.Relu()).build()
+        >>> jg.save(graph, "model.onnx")
+        >>> jg.check_export(graph, "model.onnx", np.eye(4, dtype=np.float32)).exact
+        True
     """
     if not isinstance(graph, Graph):
         raise GraphError(f"check_export takes a graph and then its file, not a {type(graph).__name__} first.")
-    path, source = Path(path), batches(graph, data, batch_size=batch_size)
+    path = user_path(path)
     runtime = target_for_file(graph, path.suffix.lower(), target)
-    session = _open(runtime, path, graph)
-    run = backends.compile(with_target(graph, runtime.name), integer=True)
-    tallies: dict[str, _Tally] = defaultdict(_Tally)
-    first, samples = None, 0
-    for batch in source.once("Checking the export"):
-        first, samples = first or batch, samples + batch.size
-        own, theirs = run(batch.inputs), session.run(batch.inputs)
-        for name in dict.fromkeys(graph.outputs):
-            value = np.asarray(own[name] if isinstance(own, dict) else own)
-            tallies[name].add(name, batch.trim(value), batch.trim(theirs[name]))
-    assert first is not None
+    source = batches(graph, data, batch_size=batch_size)
+    file = _File(runtime, path, graph)
+    simulate = backends.compile(graph, integer=True, target=runtime)
     with tempfile.TemporaryDirectory() as folder:
-        layers = _layers(graph, session, runtime)
-        sessions = (
-            [session] if reference is None else [session, _float_session(reference, graph, runtime, Path(folder))]
+        files = [file] if reference is None else [file, _float_file(reference, graph, runtime, Path(folder))]
+        rows_vary = split_at_host(graph) is not None
+        meters: dict[str, _Meters] = defaultdict(_Meters)
+        first: Batch | None = None
+        samples = 0
+        for batch in source.once("Checking the export"):
+            first = first or batch
+            samples += batch.size
+            own = simulate(file.representable(batch.inputs))
+            results = [own if isinstance(own, dict) else {graph.outputs[0]: own}]
+            results += [each.run(batch.inputs) for each in files]
+            for name in dict.fromkeys(graph.outputs):
+                values = [np.asarray(result[name]) for result in results]
+                if values[0].dtype.kind not in "OUS":
+                    real = (real_values(values[0], graph.descriptors[name]), *values[1:])
+                    meters[name].add(name, [value if rows_vary else batch.trim(value) for value in real], rows_vary)
+        assert first is not None
+        seconds = _median_seconds(files, first.inputs)
+        return ExportCheck(
+            runtime=file.session.runtime,
+            samples=samples,
+            outputs={name: each.distance() for name, each in meters.items()},
+            layers=_layers(graph, file.session.layers(graph), runtime),
+            batch_size=first.size,
+            seconds=seconds[0],
+            reference_seconds=None if reference is None else seconds[1],
+            simulation="integer mode" if runtime.arithmetic else "fake-quant",
         )
-        seconds, *reference_seconds = _median_seconds(sessions, first.inputs)
-    distances = {name: tally.distance() for name, tally in tallies.items()}
-    return ExportCheck(
-        session.runtime, samples, distances, layers, first.size, seconds, next(iter(reference_seconds), None)
-    )
 
 
-def _float_session(reference: Graph | str | os.PathLike[str], graph: Graph, target: Target, folder: Path) -> Session:
+class _File:
+    """A file in its runtime, which takes a graph's inputs and gives its outputs as real values.
+
+    The file's own ends may differ from the graph's: in codes, with channels last, or with a fixed batch.
+    """
+
+    def __init__(self, target: Target, path: Path, graph: Graph) -> None:
+        if target.session is None:
+            raise UnsupportedError(f"the target {target.name} has no runtime to check a file in.")
+        self.session = session = target.session(path)
+        self._graph = graph
+        if not set(session.inputs) <= set(graph.inputs) or not set(graph.outputs) <= set(session.outputs):
+            raise FileError(
+                f"'{path}' maps {list(session.inputs)} to {list(session.outputs)}, and the graph maps "
+                f"{list(graph.inputs)} to {list(graph.outputs)}. They must be the same model."
+            )
+
+    def representable(self, inputs: Arrays) -> Arrays:
+        """The graph's inputs, with floats rounded to the codes that the file takes in their place."""
+        ends = self.session.ends
+        return {
+            name: real_values(self._as_codes(name, value), ends.get(name)) if is_float(value.dtype) else value
+            for name, value in inputs.items()
+        }
+
+    def calls(self, inputs: Arrays) -> list[Arrays]:
+        """What the session must run for a batch: all of it, or each sample alone if the file takes only one."""
+        ends, feed = self.session.ends, {}
+        for name in self.session.inputs:
+            feed[name] = arranged(self._as_codes(name, inputs[name]), ends[name]) if name in ends else inputs[name]
+        single = [name for name in feed if name in ends and ends[name].dims[:1] == (1,) and len(feed[name]) > 1]
+        if not single:
+            return [feed]
+        return [feed | {name: feed[name][row : row + 1] for name in single} for row in range(len(feed[single[0]]))]
+
+    def run(self, inputs: Arrays) -> Arrays:
+        results = [self.session.run(call) for call in self.calls(inputs)]
+        outputs = {}
+        for name in self._graph.outputs:
+            value = results[0][name] if len(results) == 1 else np.concatenate([each[name] for each in results])
+            declared = self._graph.descriptors[name]
+            if name in self.session.ends:
+                outputs[name] = arranged(real_values(value, self.session.ends[name]), declared)
+            else:
+                outputs[name] = real_values(value, declared)
+        return outputs
+
+    def _as_codes(self, name: str, value: np.ndarray) -> np.ndarray:
+        end = self.session.ends.get(name)
+        if end is None or end.quantization is None or not is_float(value.dtype):
+            return value
+        return quantize(value, end.quantization.scale, end.quantization.zero_point, end.dtype)
+
+
+def _float_file(reference: Graph | PathLike, graph: Graph, target: Target, folder: Path) -> _File:
     suffix = next(iter(target.writers))
-    if not isinstance(reference, Graph) and Path(reference).suffix.lower() != suffix:
-        reference = formats.load(reference)
-    if isinstance(reference, Graph):
-        formats.save(reference, path := folder / f"float{suffix}", target=target)
-        reference = path
-    return _open(target, Path(reference), graph)
+    if not isinstance(reference, Graph) and user_path(reference).suffix.lower() == suffix:
+        return _File(target, user_path(reference), graph)
+    path = folder / f"float{suffix}"
+    formats.save(reference if isinstance(reference, Graph) else formats.load(reference), path, target=target)
+    return _File(target, path, graph)
 
 
-def _open(target: Target, path: Path, graph: Graph) -> Session:
-    """A session on a file, which must need no other inputs than the graph and give all its outputs."""
-    if target.session is None:
-        raise UnsupportedError(f"the target {target.name} has no runtime to check a file in.")
-    session = target.session(path)
-    if not set(session.inputs) <= set(graph.inputs) or not set(graph.outputs) <= set(session.outputs):
-        raise FileError(
-            f"'{path}' maps {list(session.inputs)} to {list(session.outputs)}, and the graph maps "
-            f"{list(graph.inputs)} to {list(graph.outputs)}. They must be the same model."
-        )
-    return session
+class _Meters:
+    """One output's errors: the file's against the simulation, and each of those against the float model."""
+
+    def __init__(self) -> None:
+        self.gap = NoiseMeter()
+        self.simulated = NoiseMeter()
+        self.shipped = NoiseMeter()
+
+    def add(self, name: str, values: Sequence[np.ndarray], rows_vary: bool) -> None:
+        """Adds a batch of the simulation's values, the file's, and perhaps the float model's."""
+        own, theirs, *reference = values
+        if own.shape == theirs.shape:
+            self.gap.add(own, theirs)
+        elif rows_vary:
+            # Another number of detections counts as all values wrong.
+            self.gap.add(np.ones(max(own.size, theirs.size)), np.zeros(max(own.size, theirs.size)))
+        else:
+            raise FileError(f"the file's output {name!r} has shape {list(theirs.shape)}, not {list(own.shape)}.")
+        if reference and not rows_vary:
+            self.simulated.add(reference[0], own)
+            self.shipped.add(reference[0], theirs)
+
+    def distance(self) -> Distance:
+        found = Distance(self.gap.equal_share, self.gap.largest_error, float(self.gap.sqnr))
+        if not self.shipped.count:
+            return found
+        return replace(found, simulated_sqnr=float(self.simulated.sqnr), file_sqnr=float(self.shipped.sqnr))
 
 
-def _median_seconds(sessions: Sequence[Session], inputs: Mapping[str, np.ndarray]) -> list[float]:
-    """Each session's time for a batch. They take turns, so that a busy machine slows all alike."""
-    times: list[list[float]] = [[] for _ in sessions]
+def _median_seconds(files: Sequence[_File], inputs: Arrays) -> list[float]:
+    """Each file's time for a batch. They take turns, so that a busy machine slows all alike."""
+    calls = [file.calls(inputs) for file in files]
+    times: list[list[float]] = [[] for _ in files]
     for _ in range(TIMING_ROUNDS):
-        for session, own in zip(sessions, times):
+        for file, feeds, own in zip(files, calls, times):
             # The last session's threads spin for a while after its run.
             time.sleep(TURN_SECONDS)
             end = time.perf_counter() + TURN_SECONDS
             while (start := time.perf_counter()) < end:
-                session.run(inputs)
-                own.append(time.perf_counter() - start)
+                file.session.run(feeds[0])
+                own.append((time.perf_counter() - start) * len(feeds))
     return [statistics.median(own) for own in times]
 
 
-def _layers(graph: Graph, session: Session, target: Target) -> tuple[LayerKernel, ...]:
-    """How each node that computes values ran. The quantizer's reason for a float layer says more than the runtime's."""
-    computed = set(activations(graph))
-    others = {node.name for node in graph.nodes if node.output not in computed or not _is_layer(graph, node, target)}
+def _layers(graph: Graph, reported: Sequence[LayerKernel], target: Target) -> tuple[LayerKernel, ...]:
+    """The reported nodes that compute values, with their work. The quantizer's reasons say more than the runtime's."""
+    work: dict[str, float] = {}
+    for part in filter(fits_examples, all_graphs(graph)):
+        computed = set(activations(part))
+        layers = (node for node in part.nodes if node.output in computed and _is_layer(part, node, target))
+        work |= {node.name: multiply_adds(part, node) for node in layers}
     reasons = graph.report.float_layers if graph.report else {}
     return tuple(
-        layer if layer.kernel else replace(layer, reason=reasons.get(layer.name, layer.reason))
-        for layer in session.layers(graph)
-        if layer.name not in others
+        replace(layer, work=work[layer.name], reason=layer.reason if layer.kernel else reasons.get(layer.name, layer.reason))
+        for layer in reported
+        if layer.name in work
     )
 
 
 def _is_layer(graph: Graph, node: Node, target: Target) -> bool:
-    """Whether a node computes values. A clamp that saturation does in its place does not."""
+    """Whether a node computes values itself. A clamp that saturation does in its place does not."""
     if isinstance(node.op.ranges, Clamped) and (end := quantizer(graph, node.output, target)):
         saturates = is_static(graph, end) and is_per_tensor(graph, end)
         return not saturates or code_bounds(graph, node, end) is not None
-    return not isinstance(node.op.ranges, SameAsInput) and not isinstance(node.op, ops.Dequantize | ops.FakeQuant)
-
-
-class _Tally:
-    def __init__(self) -> None:
-        self._count = self._different = 0
-        self._largest = self._signal = self._noise = 0.0
-
-    def add(self, name: str, own: np.ndarray, theirs: np.ndarray) -> None:
-        if own.shape != theirs.shape:
-            raise FileError(f"the file's output {name!r} has shape {list(theirs.shape)}, not {list(own.shape)}.")
-        own, theirs = own.astype(np.float64), theirs.astype(np.float64)
-        differs = (own != theirs) & ~(np.isnan(own) & np.isnan(theirs))
-        gaps = np.nan_to_num(np.abs(own[differs] - theirs[differs]), nan=math.inf, posinf=math.inf)
-        signal = own[np.isfinite(own)]
-        self._count, self._different = self._count + own.size, self._different + gaps.size
-        self._largest = max(self._largest, float(gaps.max(initial=0)))
-        self._signal, self._noise = self._signal + signal @ signal, self._noise + gaps @ gaps
-
-    def distance(self) -> Distance:
-        equal = 1 - self._different / max(self._count, 1)
-        return Distance(equal, self._largest, float(decibels(self._signal, self._noise)))
+    passes_values_on = isinstance(node.op.ranges, SameAsInput) or isinstance(node.op, ops.Dequantize | ops.FakeQuant)
+    return not passes_values_on and not node.op.subgraphs

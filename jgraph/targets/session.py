@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from jgraph.errors import FileError
-from jgraph.ir import Graph
+from jgraph.ir import Descriptor, Graph
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,14 @@ class LayerKernel:
         op: Its op's name.
         kernel: The runtime's name for the kernel; empty if the layer ran in float.
         reason: Why it ran in float or, if it has a kernel, why that is not the runtime's fast one.
+        work: Its multiply-adds with weights. The export check fills this in.
     """
 
     name: str
     op: str
     kernel: str = ""
     reason: str = ""
+    work: float = 0.0
 
 
 class Session(Protocol):
@@ -36,11 +38,13 @@ class Session(Protocol):
         runtime: The runtime's name and version.
         inputs: The names of the inputs that the file needs.
         outputs: The names of its outputs.
+        ends: The inputs and outputs as the file declares them, if its writer can change their types or shapes.
     """
 
     runtime: str
     inputs: Sequence[str]
     outputs: Sequence[str]
+    ends: Mapping[str, Descriptor]
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The outputs of one batch, by name."""

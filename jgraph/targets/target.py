@@ -117,14 +117,6 @@ class Target:
         types = (signature.activations for kernel in self.kernels.values() for signature in kernel.signatures)
         return tuple(name for name in dict.fromkeys(types) if name not in (FLOAT, DYNAMIC))
 
-    @property
-    def weight_pair_bits(self) -> int:
-        return self.weights.pair_bits
-
-    @property
-    def one_weight_zero_point(self) -> bool:
-        return self.weights.one_zero_point
-
     def decomposed(self, graph: Graph) -> Graph:
         """A float graph after the `decompose` rewrites."""
         for rewrite in self.decompose:

@@ -5,7 +5,9 @@ import pytest
 
 import jgraph as jg
 from jgraph import ops
-from jgraph.analysis import check_export
+from jgraph.analysis import ExportCheck, check_export
+from jgraph.targets import LayerKernel
+from dataclasses import replace
 from tests.qdq import QdqBuilder, needs_x86
 
 
@@ -38,7 +40,9 @@ def test_reports_equality_kernels_reasons_and_speed(saved):
         "float conv": "its weight is not quantized",
     }
     assert check.speedup == check.reference_seconds / check.seconds
-    assert "bit for bit on 6 samples" in str(check) and "3 of 5 layers" in str(check)
+    assert "bit for bit on 6 samples" in str(check) and "% of the multiply-adds" in str(check)
+    # conv, float conv, dynamic and dense, for 4 samples
+    assert check.integer_work == pytest.approx(1 - 128 * 8 / (128 * 72 + 128 * 8 + 128 * 16 + 16 * 4))
     assert [file.name for file in path.parent.iterdir()] == ["model.onnx"]
 
 
@@ -65,3 +69,25 @@ def test_refuses_what_it_cannot_check(saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(jg.Error, match="pip install onnxruntime"):
         check_export(graph, path, x)
+
+
+def test_says_whether_a_difference_matters(tmp_path):
+    b = QdqBuilder()
+    graph = b.build([b.add(ops.MatMul(), b.x(64, 64), b.floats(64, 64))])
+    x = b.feed["x"]
+    fine, coarse = (jg.quantize(graph, None, jg.Recipe("w8", weights=name)) for name in ("int8", "int5"))
+    jg.save(coarse, path := tmp_path / "model.onnx")
+    assert check_export(fine, path, x).matters is None
+    worse = check_export(fine, path, x, reference=graph)
+    assert worse.matters and "That matters" in str(worse)
+    jg.save(fine, path)
+    better = check_export(coarse, path, x, reference=graph)
+    assert better.matters is False and "does not matter" in str(better)
+    assert better.outputs[graph.outputs[0]].file_sqnr > 40 > better.outputs[graph.outputs[0]].simulated_sqnr
+
+
+def test_names_the_float_work_that_makes_a_file_slow():
+    layers = (LayerKernel("a", "Conv", "QLinearConv", work=1), LayerKernel("b", "Conv", reason="it is odd", work=3))
+    check = ExportCheck("runtime", 1, {}, layers, 1, seconds=2.0, reference_seconds=1.0)
+    assert check.integer_work == 0.25 and "mostly because it is odd" in str(check)
+    assert "mostly because" not in str(replace(check, seconds=0.5))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgraph.backends.integer.rounding import divide, rounded
+from jgraph.backends.integer.rounding import ROUNDING, divide, rounded
 from jgraph.machine import cpu_has
 from jgraph.numerics.arrays import Array, namespace
 
@@ -31,8 +31,6 @@ _ERF_FAR = (1.7294893e-5, -3.8320868e-4, 3.88393435e-3, -2.42545605e-2, 0.106777
 _ERF_EXP = (1.38319808e-3, 8.37550033e-3, 4.16689515e-2, 1.66664466e-1, 4.99999851e-1, 1, 1)
 _SOFTMAX_EXP = (*map(float.fromhex, ("1.694p-10", "1.125edcp-7", "1.555b5ap-5", "1.55545p-3", "1.fffff6p-2")), 1, 1)
 _LOG_2_PARTS = (0.693145752, 1.42860677e-6)
-# Adding this rounds a float to an integer.
-_ROUNDING = np.float32(1.5 * 2**23)
 
 NORM_LANES = 8
 
@@ -120,7 +118,7 @@ def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
 def _exp(x: Array, coefficients: Sequence[float]) -> Array:
     """For x from -88.4 to 0."""
     xp = namespace(x)
-    power = rounded(fused(x, np.float32(1 / math.log(2)), _ROUNDING)) - _ROUNDING
+    power = rounded(fused(x, np.float32(1 / math.log(2)), ROUNDING)) - ROUNDING
     for part in _LOG_2_PARTS:
         x = fused(power, np.float32(-part), x)
     scale = (xp.maximum(power.astype(np.int32) + 127, 0) << 23).view(np.float32)

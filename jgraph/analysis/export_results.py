@@ -1,0 +1,159 @@
+"""What the export check found, and how it reads."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from jgraph.tables import Decibels, Percent, Seconds, Table, Tabular, counted
+from jgraph.targets import LayerKernel
+
+# A file that is at most this much further from the float model than the simulation is as accurate, within chance.
+TOLERATED_DB = 1.0
+# Beyond this SQNR, what is left is the rounding of floats.
+FLOAT_ROUNDING_DB = 80.0
+# A float model that takes less time than this spends most of it on the call and on moving values.
+TINY_SECONDS = 2e-4
+# With less of its work on integer kernels, a file's float layers decide its speed.
+MOSTLY_INTEGER = 0.8
+
+
+@dataclass(frozen=True)
+class Distance:
+    """How far an output of the runtime is from jgraph's.
+
+    Attributes:
+        equal: The share of equal values.
+        largest: The largest difference.
+        sqnr: The ratio of jgraph's values to the differences, in dB.
+        simulated_sqnr: The SQNR of jgraph's values against the float model, if there is a reference.
+        file_sqnr: The same for the runtime's values.
+    """
+
+    equal: float
+    largest: float
+    sqnr: float
+    simulated_sqnr: float | None = None
+    file_sqnr: float | None = None
+
+    @property
+    def matters(self) -> bool | None:
+        """Whether the file is less accurate than the simulation says. None if that takes a reference to tell."""
+        if self.sqnr >= FLOAT_ROUNDING_DB:
+            return False
+        if self.file_sqnr is None or self.simulated_sqnr is None:
+            return None
+        return self.file_sqnr < self.simulated_sqnr - TOLERATED_DB
+
+
+@dataclass(frozen=True, repr=False)
+class ExportCheck(Tabular):
+    """What `check_export` found.
+
+    Attributes:
+        runtime: The runtime's name and version.
+        samples: How many samples were compared.
+        outputs: Each output's distance from jgraph's simulation.
+        layers: The layers that compute values in the graph, with the kernel that ran each.
+        batch_size: The size of the batch that was timed.
+        seconds: The file's time for that batch.
+        reference_seconds: The float file's time for it, if there is a reference.
+        simulation: "integer mode", or "fake-quant" for a target whose arithmetic jgraph does not have.
+    """
+
+    runtime: str
+    samples: int
+    outputs: dict[str, Distance]
+    layers: tuple[LayerKernel, ...]
+    batch_size: int
+    seconds: float
+    reference_seconds: float | None
+    simulation: str = "integer mode"
+
+    @property
+    def exact(self) -> bool:
+        """Whether every value of every output is equal."""
+        return all(distance.equal == 1 for distance in self.outputs.values())
+
+    @property
+    def matters(self) -> bool | None:
+        """Whether any output is less accurate in the file than in the simulation. None if that is unknown."""
+        verdicts = {distance.matters for distance in self.outputs.values()}
+        if True in verdicts:
+            return True
+        return None if None in verdicts else False
+
+    @property
+    def integer_layers(self) -> dict[str, str]:
+        """The kernel of each layer that ran on integers."""
+        return {layer.name: layer.kernel for layer in self.layers if layer.kernel}
+
+    @property
+    def float_layers(self) -> dict[str, str]:
+        """The reason for each layer that ran in float."""
+        return {layer.name: layer.reason for layer in self.layers if not layer.kernel}
+
+    @property
+    def slow_layers(self) -> dict[str, str]:
+        """The reason for each layer that ran on integers, but not on the runtime's fast kernels."""
+        return {layer.name: layer.reason for layer in self.layers if layer.kernel and layer.reason}
+
+    @property
+    def integer_work(self) -> float:
+        """The share of the multiply-adds with weights that ran on integer kernels."""
+        total = sum(layer.work for layer in self.layers)
+        return sum(layer.work for layer in self.layers if layer.kernel) / total if total else 0.0
+
+    @property
+    def speedup(self) -> float | None:
+        """The float file's time over this file's."""
+        return None if self.reference_seconds is None else self.reference_seconds / self.seconds
+
+    @property
+    def why_slow(self) -> str:
+        """The likeliest reason why the file would be no faster than the float one, as a sentence."""
+        if min(self.seconds, self.reference_seconds or self.seconds) < TINY_SECONDS:
+            return "The model is so small that calls and conversions take most of its time."
+        work: dict[str, float] = defaultdict(float)
+        for layer in self.layers:
+            work[layer.reason] += 0 if layer.kernel else layer.work
+        if self.integer_work < MOSTLY_INTEGER and any(work.values()):
+            return f"Much of the work stays in float, mostly because {max(work, key=work.__getitem__)}."
+        if slow := self.slow_layers:
+            name, reason = next(iter(slow.items()))
+            return f"{counted(len(slow), 'layer')} left the runtime's fast path, such as {name!r}: {reason}."
+        return "Activations, conversions and thin layers take the time, and gain little from integers in this runtime."
+
+    def notes(self) -> list[str]:
+        lines = [self._agreement(), f"{self.integer_work:.0%} of the multiply-adds ran on integer kernels."]
+        speed = f"A batch of {self.batch_size:,} takes {Seconds(self.seconds)}"
+        if self.reference_seconds is None:
+            return [*lines, f"{speed}."]
+        lines.append(f"{speed}, and {Seconds(self.reference_seconds)} in float: {self.speedup:.2f}× the speed.")
+        return lines if self.seconds < self.reference_seconds else [*lines, self.why_slow]
+
+    def tables(self) -> list[Table]:
+        distances = [(name, Percent(d.equal), d.largest, Decibels(d.sqnr)) for name, d in self.outputs.items()]
+        in_float = [(layer.name, layer.op, layer.reason) for layer in self.layers if not layer.kernel]
+        fused = [(layer.name, layer.op, layer.kernel) for layer in self.layers if layer.kernel]
+        tables = [
+            Table("Runtime against jgraph", ("output", "equal values", "largest difference", "SQNR"), distances),
+            Table("Layers in float", ("layer", "op", "why"), in_float),
+            Table("Layers on integer kernels", ("layer", "op", "kernel"), fused),
+        ]
+        if self.slow_layers:
+            tables.append(Table("Layers off the fast path", ("layer", "why"), list(self.slow_layers.items())))
+        return tables
+
+    def _agreement(self) -> str:
+        samples = counted(self.samples, "sample")
+        if self.exact:
+            return f"In {self.runtime} the file equals jgraph's {self.simulation} bit for bit on {samples}."
+        text = f"In {self.runtime} the file differs from jgraph's {self.simulation} on {samples}"
+        worst = min(self.outputs.values(), key=lambda distance: (not distance.matters, distance.sqnr))
+        if worst.sqnr >= FLOAT_ROUNDING_DB:
+            return f"{text}, but only by the rounding of floats."
+        if worst.file_sqnr is None or worst.simulated_sqnr is None:
+            return f"{text}, at an SQNR of {Decibels(worst.sqnr)}. The float model as a reference shows if that matters."
+        return (
+            f"{text}. That {'matters' if worst.matters else 'does not matter'}: against the float model the file has "
+            f"an SQNR of {Decibels(worst.file_sqnr)}, and the simulation {Decibels(worst.simulated_sqnr)}."
+        )
