@@ -12,11 +12,11 @@ import numpy as np
 import onnx
 
 from jgraph.backends.onnxruntime.kernels import FUSING
+from jgraph.backends.onnxruntime.legalize.layers import to_kernel_layers
 from jgraph.errors import require
 from jgraph.formats.onnx.runtime_forms.layers import all_nodes
 from jgraph.ir import Descriptor, Graph, Node
 from jgraph.passes.nested import all_graphs, fits_examples
-from jgraph.backends.onnxruntime.legalize.layers import to_kernel_layers
 from jgraph.targets import LayerKernel
 from jgraph.targets.fusion import dequantizer, fuse, quantizer
 from jgraph.targets.session import runtime_errors

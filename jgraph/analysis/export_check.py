@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -223,7 +223,9 @@ def _layers(graph: Graph, reported: Sequence[LayerKernel], target: Target) -> tu
         work |= {node.name: multiply_adds(part, node) for node in layers}
     reasons = graph.report.float_layers if graph.report else {}
     return tuple(
-        replace(layer, work=work[layer.name], reason=layer.reason if layer.kernel else reasons.get(layer.name, layer.reason))
+        replace(
+            layer, work=work[layer.name], reason=layer.reason if layer.kernel else reasons.get(layer.name, layer.reason)
+        )
         for layer in reported
         if layer.name in work
     )

@@ -152,7 +152,9 @@ class ExportCheck(Tabular):
         if worst.sqnr >= FLOAT_ROUNDING_DB:
             return f"{text}, but only by the rounding of floats."
         if worst.file_sqnr is None or worst.simulated_sqnr is None:
-            return f"{text}, at an SQNR of {Decibels(worst.sqnr)}. The float model as a reference shows if that matters."
+            return (
+                f"{text}, at an SQNR of {Decibels(worst.sqnr)}. The float model as a reference shows if that matters."
+            )
         return (
             f"{text}. That {'matters' if worst.matters else 'does not matter'}: against the float model the file has "
             f"an SQNR of {Decibels(worst.file_sqnr)}, and the simulation {Decibels(worst.simulated_sqnr)}."

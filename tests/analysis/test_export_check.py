@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,7 +8,6 @@ import jgraph as jg
 from jgraph import ops
 from jgraph.analysis import ExportCheck, check_export
 from jgraph.targets import LayerKernel
-from dataclasses import replace
 from tests.qdq import QdqBuilder, needs_x86
 
 
