@@ -6,7 +6,7 @@ from jgraph.backends.onnxruntime.arithmetic import ARITHMETIC
 from jgraph.backends.onnxruntime.kernels import FUSING
 from jgraph.backends.onnxruntime.legalize import PASSES
 from jgraph.backends.onnxruntime.session import OnnxRuntimeSession
-from jgraph.formats.onnx.export import write
+from jgraph.formats.onnx import write
 from jgraph.targets import WeightConstraint
 
 ONNXRUNTIME = replace(

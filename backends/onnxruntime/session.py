@@ -14,7 +14,7 @@ import onnx
 from jgraph.backends.onnxruntime.kernels import FUSING
 from jgraph.backends.onnxruntime.legalize.layers import to_kernel_layers
 from jgraph.errors import require
-from jgraph.formats.onnx.runtime_forms.layers import all_nodes
+from jgraph.formats.onnx.ordering import all_nodes
 from jgraph.ir import Descriptor, Graph, Node
 from jgraph.passes.nested import all_graphs, fits_examples
 from jgraph.targets import LayerKernel
@@ -56,7 +56,7 @@ class OnnxRuntimeSession:
         """How each of a graph's nodes runs in the model that the optimizer makes of the file."""
         by_name: dict[str, str] = {}
         by_tensor: dict[str, str] = {}
-        for proto in all_nodes(self._optimized_model().graph):
+        for proto in all_nodes(self._optimized_model().graph.node):
             if proto.op_type.startswith(_INTEGER_KERNELS):
                 by_name |= dict.fromkeys((proto.name, _SUFFIXES.sub("", proto.name)), proto.op_type)
                 # Some kernels get a new name, or had none. They still write the layer's result or read its weight.

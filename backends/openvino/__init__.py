@@ -7,7 +7,7 @@ in the same kernel, so only the inputs of those layers need quantizers.
 from functools import partial
 
 from jgraph.backends.openvino.session import OpenVinoSession
-from jgraph.formats.onnx.export import write
+from jgraph.formats.onnx import write
 from jgraph.passes.nested import map_graphs
 from jgraph.passes.pairs import to_pairs
 from jgraph.passes.standard_formats import refuse_dynamic_formats, to_standard_formats

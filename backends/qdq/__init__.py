@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from jgraph.backends.qdq.legalize import check_zero_points, with_float_biases
-from jgraph.formats.onnx.export import write
+from jgraph.formats.onnx import write
 from jgraph.passes.nested import map_graphs
 from jgraph.passes.pairs import to_pairs
 from jgraph.passes.standard_formats import refuse_dynamic_formats, to_standard_formats

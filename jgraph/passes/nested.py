@@ -12,7 +12,7 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.errors import GraphError
-from jgraph.ir import Descriptor, Graph, Node
+from jgraph.ir import Descriptor, Graph, GraphBuilder, Node
 from jgraph.passes.draft import Draft
 
 
@@ -31,7 +31,7 @@ def map_subgraphs(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
             before = bound_subgraphs(graph, node)
             after = [_changed(body, change) for body in before]
             if after != before:
-                node = _with_weights_outside(draft, node, after)
+                node = with_weights_outside(draft, node, after)
         draft.append(node)
     return draft.build(graph.outputs)
 
@@ -48,7 +48,7 @@ def bound_subgraphs(graph: Graph, node: Node) -> list[Graph]:
     """A node's subgraphs, with the constants that they capture as their own, and the graph's metadata and report."""
     bound = []
     for body in node.op.subgraphs:
-        values = {own: graph.constants[outer] for own, outer in _captured(node, body) if outer in graph.constants}
+        values = {own: graph.constants[outer] for own, outer in captured(node, body) if outer in graph.constants}
         bound.append(
             replace(
                 body,
@@ -77,15 +77,15 @@ def _changed(body: Graph, change: Callable[[Graph], Graph]) -> Graph:
         return body
 
 
-def _captured(node: Node, body: Graph) -> list[tuple[str, str]]:
+def captured(node: Node, body: Graph) -> list[tuple[str, str]]:
     """Each tensor that a subgraph captures, by its name inside and its name outside."""
     count = len(body.inputs) if isinstance(node.op, ops.If) else node.op.num_captured  # type: ignore[attr-defined]
     return list(zip(body.inputs[len(body.inputs) - count :], node.inputs[len(node.inputs) - count :]))
 
 
-def _with_weights_outside(draft: Draft, node: Node, bodies: list[Graph]) -> Node:
+def with_weights_outside(draft: GraphBuilder, node: Node, bodies: list[Graph]) -> Node:
     """The node with these bound subgraphs, whose weights and former captured constants it captures."""
-    before = [outer for _, outer in _captured(node, node.op.subgraphs[0])]
+    before = [outer for _, outer in captured(node, node.op.subgraphs[0])]
     computed = [name for name in before if name not in draft.constants]
     candidates = [name for name in before if name in draft.constants]
     known = {id(draft.constants[name]): name for name in candidates}
@@ -105,7 +105,7 @@ def _with_weights_outside(draft: Draft, node: Node, bodies: list[Graph]) -> Node
     return replace(node, op=op, inputs=(*node.inputs[: len(node.inputs) - len(before)], *computed, *weights))
 
 
-def _outer_constant(draft: Draft, candidates: list[str], wanted: str, value: np.ndarray) -> str:
+def _outer_constant(draft: GraphBuilder, candidates: list[str], wanted: str, value: np.ndarray) -> str:
     """The candidate that equals a value, or else a new constant, which becomes a candidate."""
     for name in candidates:
         other = draft.constants[name]
@@ -116,7 +116,7 @@ def _outer_constant(draft: Draft, candidates: list[str], wanted: str, value: np.
     return candidates[-1]
 
 
-def _capturing(outer: Draft, body: Graph, inner_names: dict[str, str], weights: list[str]) -> Graph:
+def _capturing(outer: GraphBuilder, body: Graph, inner_names: dict[str, str], weights: list[str]) -> Graph:
     """A subgraph with an input for each of the outer `weights`, in place of its constants of those `inner_names`."""
     namer = Draft.of(body)
     inputs = {inner_names.get(name) or namer.fresh(name): outer.constants[name] for name in weights}

@@ -19,8 +19,6 @@ from jgraph.ir.range_rules import Clamped
 from jgraph.passes.rewrite import rewrite
 from jgraph.targets.fusion import Fusion, code_bounds, code_type, dequantizer, fusions, stored_weight, way_to
 
-WRITER_READY = False
-
 
 def for_runtime(graph: Graph, nested: bool = False) -> Graph:
     """The same function, in the forms that ONNX Runtime's optimizer handles well. `nested` is for a subgraph."""
@@ -77,7 +75,7 @@ class _Forms:
     def _has_exact_kernel(self, node: Node, weight: Node) -> bool:
         """Whether MatMulNBits should run a layer in float. For 8 bits that is slow, so only a loaded one stays."""
         assert isinstance(weight.op, ops.Dequantize)
-        if not weight.op.block_size or not kernel_block_size(self.graph, node) or not WRITER_READY:
+        if not weight.op.block_size or not kernel_block_size(self.graph, node):
             return False
         is_four_bits = code_type(self.graph, weight) in ("int4", "uint4")
         return (self.weight_only and is_four_bits) or foreign_form(self.graph) == OPERATORS

@@ -21,9 +21,7 @@ _LAYERS = (ops.Conv, ops.ConvTranspose, ops.Gemm, ops.MatMul)
 class Copy(ops.Identity):
     """An identity that the optimizer neither removes nor looks through: a sum of one tensor."""
 
-    @property
-    def name(self) -> str:
-        return "Sum"
+    onnx_name = "Sum"
 
 
 def guarded_inputs(graph: Graph, fusions: Mapping[str, Fusion], weight_only: Collection[str]) -> set[tuple[str, str]]:

@@ -146,7 +146,7 @@ def test_activations_of_every_code(seed):
     for _ in range(6):
         x = b.real(codes=codes)
         outputs.append(b.coded(b.add(ops.Mul(), x, b.pair(b.add(ops.Sigmoid(), x), 1 / 255, 0)), 0.02))
-    b.check(outputs, {"QLinearSigmoid": 12, "QLinearLeakyRelu": 6, "QLinearMul": 6})
+    b.check(outputs, {"QLinearSigmoid": 18, "QLinearLeakyRelu": 6, "QLinearMul": 12})
 
 
 @SEEDS

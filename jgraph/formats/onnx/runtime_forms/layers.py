@@ -1,14 +1,14 @@
 """Brings dynamic layers and table look-ups back to codes -> Dequantize -> op."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import ModelProto
 
 from jgraph import ops
+from jgraph.formats.onnx.ordering import all_nodes
+from jgraph.formats.onnx.properties import PRODUCER
 from jgraph.formats.onnx.provenance import FORM_KEY, OPERATORS, QDQ, ROUNDS_INPUTS_KEY, foreign_form
-from jgraph.formats.onnx.runtime_forms.weights import PRODUCER
 from jgraph.ir import Graph, GraphBuilder, Node
 from jgraph.ops.quantization import Affine
 from jgraph.passes.nested import all_graphs, map_graphs
@@ -45,20 +45,12 @@ def from_runtime(graph: Graph, model: ModelProto) -> Graph:
 
 def _provenance(model: ModelProto) -> dict[str, str]:
     """The metadata that says how another tool wrote its layers."""
-    nodes = list(all_nodes(model.graph))
+    nodes = list(all_nodes(model.graph.node))
     notes = {FORM_KEY: OPERATORS if any(node.op_type.startswith(_OPERATOR_PREFIXES) for node in nodes) else QDQ}
     levels = (each.i for node in nodes for each in node.attribute if each.name == "accuracy_level")
     if _INT8_ACCURACY_LEVEL in levels:
         notes[ROUNDS_INPUTS_KEY] = "int8"
     return notes
-
-
-def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
-    """The nodes of a graph and of the subgraphs within it."""
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from all_nodes(attribute.g)
 
 
 def _transposing_gemm(builder: GraphBuilder, node: Node) -> Node | None:

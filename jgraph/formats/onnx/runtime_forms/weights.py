@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-PRODUCER = "jgraph"
+from jgraph.formats.onnx.properties import PRODUCER
 
 # Files of jgraph's first release have DequantizeLinear as a function in this domain.
 _FORMER_DOMAIN = "jgraph"
