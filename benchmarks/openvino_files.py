@@ -29,7 +29,8 @@ def make_files(model: str, folder: Path) -> dict[str, Path]:
 
 
 def compare(model: str, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
-    sessions = {name: OpenVinoSession(file) for name, file in make_files(model, folder).items()}
+    graph = jg.load(model_path(model))
+    sessions = {name: OpenVinoSession(file, graph) for name, file in make_files(model, folder).items()}
     logits = {
         name: np.concatenate([session.run({"x": image[None]})[session.outputs[0]] for image in images])
         for name, session in sessions.items()

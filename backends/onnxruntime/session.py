@@ -15,7 +15,7 @@ from jgraph.backends.onnxruntime.kernels import FUSING
 from jgraph.backends.onnxruntime.legalize.layers import to_kernel_layers
 from jgraph.errors import require
 from jgraph.formats.onnx.ordering import all_nodes
-from jgraph.ir import Descriptor, Graph, Node
+from jgraph.ir import Graph, Node
 from jgraph.passes.nested import all_graphs, fits_examples
 from jgraph.targets import LayerKernel
 from jgraph.targets.fusion import dequantizer, fuse, quantizer
@@ -38,22 +38,22 @@ def import_runtime() -> ModuleType:
 class OnnxRuntimeSession:
     """An ONNX file on the runtime's CPU provider, with default options."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, graph: Graph) -> None:
         self._module = import_runtime()
         self._path = path
+        self._graph = graph
         self.runtime = f"ONNX Runtime {self._module.__version__}"
         self._session = self._open(self._module.SessionOptions())
         self.inputs = [value.name for value in self._session.get_inputs()]
         self.outputs = [value.name for value in self._session.get_outputs()]
-        self.ends: dict[str, Descriptor] = {}
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The outputs of one batch, by name."""
         with runtime_errors(self.runtime, "run", self._path):
             return dict(zip(self.outputs, self._session.run(None, {name: inputs[name] for name in self.inputs})))
 
-    def layers(self, graph: Graph) -> list[LayerKernel]:
-        """How each of a graph's nodes runs in the model that the optimizer makes of the file."""
+    def layers(self) -> list[LayerKernel]:
+        """How each of the graph's nodes runs in the model that the optimizer makes of the file."""
         by_name: dict[str, str] = {}
         by_tensor: dict[str, str] = {}
         for proto in all_nodes(self._optimized_model().graph.node):
@@ -71,7 +71,7 @@ class OnnxRuntimeSession:
             return LayerKernel(node.name, op, reason=reason)
 
         layers = []
-        for part in filter(fits_examples, all_graphs(graph)):
+        for part in filter(fits_examples, all_graphs(self._graph)):
             # A gated activation becomes several nodes, of which the last keeps its name.
             op_names = {node.name: node.op.name for node in part.nodes}
             built = to_kernel_layers(part)

@@ -8,7 +8,7 @@ from types import ModuleType
 import numpy as np
 
 from jgraph.errors import require
-from jgraph.ir import Descriptor, Graph
+from jgraph.ir import Graph
 from jgraph.targets import LayerKernel
 from jgraph.targets.session import runtime_errors
 
@@ -24,16 +24,16 @@ def import_runtime() -> ModuleType:
 class OpenVinoSession:
     """An ONNX file on OpenVINO's CPU plugin. Float layers run in float32, where some CPUs would default to 16 bits."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, graph: Graph) -> None:
         openvino = import_runtime()
         self._path = path
+        self._graph = graph
         self.runtime = f"OpenVINO {openvino.__version__.partition('-')[0]}"
         with runtime_errors(self.runtime, "load", path):
             self._model = openvino.Core().compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
         # A tensor has several names if the plugin has removed a copy of it.
         self.inputs = [port.get_node().get_friendly_name() for port in self._model.inputs]
         self.outputs = [name for port in self._model.outputs for name in sorted(port.get_names())]
-        self.ends: dict[str, Descriptor] = {}
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The outputs of one batch, by name."""
@@ -41,8 +41,8 @@ class OpenVinoSession:
             results = self._model({name: inputs[name] for name in self.inputs})
         return {name: results[name] for name in self.outputs}
 
-    def layers(self, graph: Graph) -> list[LayerKernel]:
-        """How each of a graph's nodes runs. A node that is fused into a kernel has that kernel."""
+    def layers(self) -> list[LayerKernel]:
+        """How each of the graph's nodes runs. A node that is fused into a kernel has that kernel."""
         kernels: dict[str, str] = {}
         for step in self._model.get_runtime_model().get_ordered_ops():
             facts = {key: value.astype(str) for key, value in step.get_rt_info().items()}
@@ -50,7 +50,7 @@ class OpenVinoSession:
                 # The plugin names a layer after its output, and the parts of one with a slash and more.
                 for name in facts["originalLayersNames"].split(","):
                     kernels |= dict.fromkeys((name, name.removesuffix("/WithoutBiases")), facts["layerType"])
-        found = ((node, kernels.get(node.name) or kernels.get(node.output, "")) for node in graph.nodes)
+        found = ((node, kernels.get(node.name) or kernels.get(node.output, "")) for node in self._graph.nodes)
         return [
             LayerKernel(node.name, node.op.name, kernel, "" if kernel else "the runtime ran it in float")
             for node, kernel in found

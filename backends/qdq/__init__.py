@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jgraph.backends.qdq.legalize import check_zero_points, with_float_biases
 from jgraph.formats.onnx import write
+from jgraph.ir import Graph
 from jgraph.passes.nested import map_graphs
 from jgraph.passes.pairs import to_pairs
 from jgraph.passes.standard_formats import refuse_dynamic_formats, to_standard_formats
@@ -18,11 +19,11 @@ _FP8 = "float8_e4m3fn"
 _LAYER = Kernel((Signature("int8", ("int8",), bias=FLOAT),), float_output=True)
 
 
-def _open(path: Path) -> Session:
+def _open(path: Path, graph: Graph) -> Session:
     """The target has no runtime of its own, so ONNX Runtime checks its files."""
     session = get_target("onnxruntime").session
     assert session is not None
-    return session(path)
+    return session(path, graph)
 
 
 QDQ = Target(

@@ -12,28 +12,22 @@ import numpy as np
 
 from jgraph import backends, formats, ops
 from jgraph.analysis.export_results import Distance, ExportCheck
-from jgraph.analysis.running import _arranged as arranged
-from jgraph.analysis.running import _real as real_values
 from jgraph.data import Batch, batches
 from jgraph.data.sources import Data
 from jgraph.errors import FileError, GraphError, UnsupportedError
 from jgraph.formats.files import PathLike, user_path
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped, SameAsInput
-from jgraph.numerics import quantize
-from jgraph.numerics.arrays import is_float
 from jgraph.numerics.noise import NoiseMeter
 from jgraph.passes.host import split_at_host
 from jgraph.passes.nested import all_graphs, fits_examples
 from jgraph.quantization.placement.flow import activations
 from jgraph.quantization.precision.cost import work as multiply_adds
-from jgraph.targets import LayerKernel, Target, target_for_file
+from jgraph.targets import LayerKernel, Session, Target, target_for_file
 from jgraph.targets.fusion import code_bounds, is_per_tensor, is_static, quantizer
 
 TIMING_ROUNDS = 3
 TURN_SECONDS = 0.05
-
-Arrays = Mapping[str, np.ndarray]
 
 
 def check_export(
@@ -74,10 +68,12 @@ def check_export(
     path = user_path(path)
     runtime = target_for_file(graph, path.suffix.lower(), target)
     source = batches(graph, data, batch_size=batch_size)
-    file = _File(runtime, path, graph)
+    session = _open(runtime, path, graph)
     simulate = backends.compile(graph, integer=True, target=runtime)
     with tempfile.TemporaryDirectory() as folder:
-        files = [file] if reference is None else [file, _float_file(reference, graph, runtime, Path(folder))]
+        sessions = [session]
+        if reference is not None:
+            sessions.append(_float_session(reference, graph, runtime, Path(folder)))
         rows_vary = split_at_host(graph) is not None
         meters: dict[str, _Meters] = defaultdict(_Meters)
         first: Batch | None = None
@@ -85,21 +81,20 @@ def check_export(
         for batch in source.once("Checking the export"):
             first = first or batch
             samples += batch.size
-            own = simulate(file.representable(batch.inputs))
+            own = simulate(batch.inputs)
             results = [own if isinstance(own, dict) else {graph.outputs[0]: own}]
-            results += [each.run(batch.inputs) for each in files]
+            results += [each.run(batch.inputs) for each in sessions]
             for name in dict.fromkeys(graph.outputs):
                 values = [np.asarray(result[name]) for result in results]
                 if values[0].dtype.kind not in "OUS":
-                    real = (real_values(values[0], graph.descriptors[name]), *values[1:])
-                    meters[name].add(name, [value if rows_vary else batch.trim(value) for value in real], rows_vary)
+                    meters[name].add(name, values if rows_vary else list(map(batch.trim, values)), rows_vary)
         assert first is not None
-        seconds = _median_seconds(files, first.inputs)
+        seconds = _median_seconds(sessions, first.inputs)
         return ExportCheck(
-            runtime=file.session.runtime,
+            runtime=session.runtime,
             samples=samples,
             outputs={name: each.distance() for name, each in meters.items()},
-            layers=_layers(graph, file.session.layers(graph), runtime),
+            layers=_layers(graph, session.layers(), runtime),
             batch_size=first.size,
             seconds=seconds[0],
             reference_seconds=None if reference is None else seconds[1],
@@ -107,67 +102,26 @@ def check_export(
         )
 
 
-class _File:
-    """A file in its runtime, which takes a graph's inputs and gives its outputs as real values.
-
-    The file's own ends may differ from the graph's: in codes, with channels last, or with a fixed batch.
-    """
-
-    def __init__(self, target: Target, path: Path, graph: Graph) -> None:
-        if target.session is None:
-            raise UnsupportedError(f"the target {target.name} has no runtime to check a file in.")
-        self.session = session = target.session(path)
-        self._graph = graph
-        if not set(session.inputs) <= set(graph.inputs) or not set(graph.outputs) <= set(session.outputs):
-            raise FileError(
-                f"'{path}' maps {list(session.inputs)} to {list(session.outputs)}, and the graph maps "
-                f"{list(graph.inputs)} to {list(graph.outputs)}. They must be the same model."
-            )
-
-    def representable(self, inputs: Arrays) -> Arrays:
-        """The graph's inputs, with floats rounded to the codes that the file takes in their place."""
-        ends = self.session.ends
-        return {
-            name: real_values(self._as_codes(name, value), ends.get(name)) if is_float(value.dtype) else value
-            for name, value in inputs.items()
-        }
-
-    def calls(self, inputs: Arrays) -> list[Arrays]:
-        """What the session must run for a batch: all of it, or each sample alone if the file takes only one."""
-        ends, feed = self.session.ends, {}
-        for name in self.session.inputs:
-            feed[name] = arranged(self._as_codes(name, inputs[name]), ends[name]) if name in ends else inputs[name]
-        single = [name for name in feed if name in ends and ends[name].dims[:1] == (1,) and len(feed[name]) > 1]
-        if not single:
-            return [feed]
-        return [feed | {name: feed[name][row : row + 1] for name in single} for row in range(len(feed[single[0]]))]
-
-    def run(self, inputs: Arrays) -> Arrays:
-        results = [self.session.run(call) for call in self.calls(inputs)]
-        outputs = {}
-        for name in self._graph.outputs:
-            value = results[0][name] if len(results) == 1 else np.concatenate([each[name] for each in results])
-            declared = self._graph.descriptors[name]
-            if name in self.session.ends:
-                outputs[name] = arranged(real_values(value, self.session.ends[name]), declared)
-            else:
-                outputs[name] = real_values(value, declared)
-        return outputs
-
-    def _as_codes(self, name: str, value: np.ndarray) -> np.ndarray:
-        end = self.session.ends.get(name)
-        if end is None or end.quantization is None or not is_float(value.dtype):
-            return value
-        return quantize(value, end.quantization.scale, end.quantization.zero_point, end.dtype)
+def _open(target: Target, path: Path, graph: Graph) -> Session:
+    """A session on a file, which must need no other inputs than the graph and give all its outputs."""
+    if target.session is None:
+        raise UnsupportedError(f"the target {target.name} has no runtime to check a file in.")
+    session = target.session(path, graph)
+    if not set(session.inputs) <= set(graph.inputs) or not set(graph.outputs) <= set(session.outputs):
+        raise FileError(
+            f"'{path}' maps {list(session.inputs)} to {list(session.outputs)}, and the graph maps "
+            f"{list(graph.inputs)} to {list(graph.outputs)}. They must be the same model."
+        )
+    return session
 
 
-def _float_file(reference: Graph | PathLike, graph: Graph, target: Target, folder: Path) -> _File:
+def _float_session(reference: Graph | PathLike, graph: Graph, target: Target, folder: Path) -> Session:
     suffix = next(iter(target.writers))
     if not isinstance(reference, Graph) and user_path(reference).suffix.lower() == suffix:
-        return _File(target, user_path(reference), graph)
+        return _open(target, user_path(reference), graph)
     path = folder / f"float{suffix}"
     formats.save(reference if isinstance(reference, Graph) else formats.load(reference), path, target=target)
-    return _File(target, path, graph)
+    return _open(target, path, graph)
 
 
 class _Meters:
@@ -199,18 +153,17 @@ class _Meters:
         return replace(found, simulated_sqnr=float(self.simulated.sqnr), file_sqnr=float(self.shipped.sqnr))
 
 
-def _median_seconds(files: Sequence[_File], inputs: Arrays) -> list[float]:
-    """Each file's time for a batch. They take turns, so that a busy machine slows all alike."""
-    calls = [file.calls(inputs) for file in files]
-    times: list[list[float]] = [[] for _ in files]
+def _median_seconds(sessions: Sequence[Session], inputs: Mapping[str, np.ndarray]) -> list[float]:
+    """Each session's time for a batch. They take turns, so that a busy machine slows all alike."""
+    times: list[list[float]] = [[] for _ in sessions]
     for _ in range(TIMING_ROUNDS):
-        for file, feeds, own in zip(files, calls, times):
+        for session, own in zip(sessions, times):
             # The last session's threads spin for a while after its run.
             time.sleep(TURN_SECONDS)
             end = time.perf_counter() + TURN_SECONDS
             while (start := time.perf_counter()) < end:
-                file.session.run(feeds[0])
-                own.append((time.perf_counter() - start) * len(feeds))
+                session.run(inputs)
+                own.append(time.perf_counter() - start)
     return [statistics.median(own) for own in times]
 
 

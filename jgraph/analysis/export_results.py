@@ -119,11 +119,13 @@ class ExportCheck(Tabular):
             return f"Much of the work stays in float, mostly because {max(work, key=work.__getitem__)}."
         if slow := self.slow_layers:
             name, reason = next(iter(slow.items()))
-            return f"{counted(len(slow), 'layer')} left the runtime's fast path, such as {name!r}: {reason}."
+            return f"Layers off the fast path take the time, such as {name!r}: {reason}."
         return "Activations, conversions and thin layers take the time, and gain little from integers in this runtime."
 
     def notes(self) -> list[str]:
         lines = [self._agreement(), f"{self.integer_work:.0%} of the multiply-adds ran on integer kernels."]
+        if self.slow_layers:
+            lines.append(f"{counted(len(self.slow_layers), 'layer')} left the runtime's fast path.")
         speed = f"A batch of {self.batch_size:,} takes {Seconds(self.seconds)}"
         if self.reference_seconds is None:
             return [*lines, f"{speed}."]

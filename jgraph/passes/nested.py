@@ -11,9 +11,11 @@ from dataclasses import replace
 import numpy as np
 
 from jgraph import ops
-from jgraph.errors import GraphError
+from jgraph.errors import GraphError, UnsupportedError
 from jgraph.ir import Descriptor, Graph, GraphBuilder, Node
 from jgraph.passes.draft import Draft
+from jgraph.passes.inner_shapes import with_inner_shapes
+from jgraph.passes.rewrite import rewrite
 
 
 def map_graphs(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
@@ -25,6 +27,7 @@ def map_subgraphs(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
     """The graph with `change` applied to the subgraphs within it that fit the example shapes, and not to itself."""
     if not any(node.op.subgraphs for node in graph.nodes):
         return graph
+    graph = with_inner_shapes(graph)
     draft = Draft.of(graph)
     for node in graph.nodes:
         if node.op.subgraphs:
@@ -39,6 +42,7 @@ def map_subgraphs(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
 def all_graphs(graph: Graph) -> Iterator[Graph]:
     """The graph, and all the subgraphs within it as `map_graphs` shows them."""
     yield graph
+    graph = with_inner_shapes(graph)
     for node in graph.nodes:
         for body in bound_subgraphs(graph, node):
             yield from all_graphs(body)
@@ -72,9 +76,19 @@ def _changed(body: Graph, change: Callable[[Graph], Graph]) -> Graph:
         return body
     try:
         return map_graphs(body, change)
-    except GraphError:
-        # Its shapes follow from values outside it, so it cannot be rebuilt alone.
+    except (GraphError, UnsupportedError):
+        if _can_be_rebuilt(body):
+            raise
         return body
+
+
+def _can_be_rebuilt(body: Graph) -> bool:
+    """False for a subgraph whose shapes follow from values outside it."""
+    try:
+        rewrite(body)
+    except (GraphError, UnsupportedError):
+        return False
+    return True
 
 
 def captured(node: Node, body: Graph) -> list[tuple[str, str]]:

@@ -9,7 +9,6 @@ from typing import Protocol
 import numpy as np
 
 from jgraph.errors import FileError
-from jgraph.ir import Descriptor, Graph
 
 
 @dataclass(frozen=True)
@@ -34,23 +33,23 @@ class LayerKernel:
 class Session(Protocol):
     """A file that is open in its runtime, with default options. Whatever fails raises a `jg.Error`.
 
+    It is opened with the graph that the file was saved from or loaded into, and takes and gives what that graph does.
+
     Attributes:
         runtime: The runtime's name and version.
         inputs: The names of the inputs that the file needs.
         outputs: The names of its outputs.
-        ends: The inputs and outputs as the file declares them, if its writer can change their types or shapes.
     """
 
     runtime: str
     inputs: Sequence[str]
     outputs: Sequence[str]
-    ends: Mapping[str, Descriptor]
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The outputs of one batch, by name."""
 
-    def layers(self, graph: Graph) -> Sequence[LayerKernel]:
-        """How each node ran, for the graph that the file was saved from or loaded into. Movers may be left out."""
+    def layers(self) -> Sequence[LayerKernel]:
+        """How each of the graph's nodes ran. Movers may be left out."""
 
 
 @contextlib.contextmanager

@@ -89,7 +89,7 @@ class Target:
         legalize: Rewrites of the finished graph into the forms that the runtime handles well. Users never see these.
         arithmetic: Its exact arithmetic. Without one, integer mode is fake-quant.
         writers: What writes its files, by suffix. The first is the one that `session` opens.
-        session: Opens a file in the runtime.
+        session: Opens a graph's file in the runtime.
         footprint: What a written file needs on the device, as bytes by a short label such as "peak activations".
     """
 
@@ -108,7 +108,7 @@ class Target:
     legalize: tuple[Pass, ...] = ()
     arithmetic: Arithmetic | None = None
     writers: Mapping[str, Writer] = field(default_factory=dict)
-    session: Callable[[Path], Session] | None = None
+    session: Callable[[Path, Graph], Session] | None = None
     footprint: Callable[[Path], Mapping[str, int]] | None = None
 
     @cached_property

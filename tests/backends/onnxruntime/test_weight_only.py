@@ -132,7 +132,7 @@ def test_layers_in_branches_get_kernels_and_share_their_weights(activations, tmp
         for side in (True, False):
             feed = b.feed | {condition: np.array([side])}
             assert sqnr(run_ort(path, feed), run(feed)) > (200 if activations else 100)
-    layers = {layer.name: layer.kernel for layer in target_of(graph).session(path).layers(graph)}
+    layers = {layer.name: layer.kernel for layer in target_of(graph).session(path, graph).layers()}
     expected = "DynamicQuantizeMatMul" if activations else "MatMulNBits"
     assert layers["then1"] == layers["else1"] == expected
 
