@@ -47,9 +47,9 @@ class OpenVinoSession:
         for step in self._model.get_runtime_model().get_ordered_ops():
             facts = {key: value.astype(str) for key, value in step.get_rt_info().items()}
             if facts["runtimePrecision"] in _INTEGER_PRECISIONS:
-                # The plugin names a layer after its output, and the parts of one with a slash and more.
+                # The plugin splits a bias off its layer, and adds to the name of what is left.
                 for name in facts["originalLayersNames"].split(","):
-                    kernels |= dict.fromkeys((name, name.removesuffix("/WithoutBiases")), facts["layerType"])
+                    kernels |= dict.fromkeys((name, name.partition("/WithoutBiases")[0]), facts["layerType"])
         found = ((node, kernels.get(node.name) or kernels.get(node.output, "")) for node in self._graph.nodes)
         return [
             LayerKernel(node.name, node.op.name, kernel, "" if kernel else "the runtime ran it in float")

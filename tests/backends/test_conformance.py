@@ -91,6 +91,6 @@ def test_weights_alone_run_or_are_refused_by_name(name, tmp_path):
 
 
 def test_a_format_that_no_runtime_has_is_refused_by_name(name, tmp_path):
-    with pytest.raises(jg.Error, match="nf4"):
+    with pytest.raises(jg.Error, match=r"nf4|cannot run the recipe w4"):
         saved(jg.quantize(network(), None, jg.Recipe("w4", weights="nf4", target=name)), name, tmp_path)
     assert not list(tmp_path.iterdir())

@@ -83,7 +83,11 @@ def test_telemetry_is_off_before_the_runtime_is_imported(name, variable, monkeyp
 def test_a_negative_scale_does_not_turn_a_maximum_into_a_minimum(pool_first):
     b = QdqBuilder()
     pool, x = ops.MaxPool((2, 2)), b.pair(b.x(2, 4, 6, 6), -0.03 if pool_first else 0.03)
-    y = b.add(ops.Conv(), b.add(pool, x), b.weight(8, 4, 3, 3)) if pool_first else b.add(pool, b.add(ops.Relu(), b.conv(x)))
+    y = (
+        b.add(ops.Conv(), b.add(pool, x), b.weight(8, 4, 3, 3))
+        if pool_first
+        else b.add(pool, b.add(ops.Relu(), b.conv(x)))
+    )
     graph = b.build([b.pair(y, -0.03)])
     expected = jg.compile(graph)(b.feed)
     assert sqnr(expected, jg.compile(graph, integer=True)(b.feed)) > 50
