@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import jgraph as jg
@@ -51,3 +52,10 @@ def test_mistakes_in_a_file_are_named(tmp_path, text, message):
     (tmp_path / "recipe.toml").write_text(text)
     with pytest.raises(jg.Error, match=message):
         jg.Recipe.load(tmp_path / "recipe.toml")
+
+
+def test_numpy_scalars_are_settings():
+    recipe = jg.Recipe(
+        percentile=np.float64(99.9), block_size=np.int64(16), equalize=np.False_, weights=np.str_("int4")
+    )
+    assert recipe.to_toml() == jg.Recipe(percentile=99.9, block_size=16, equalize=False, weights="int4").to_toml()
