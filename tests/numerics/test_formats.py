@@ -14,15 +14,27 @@ from jgraph import numerics, ops
 from jgraph.numerics import Format
 from jgraph.numerics.formats import NF4_VALUES
 
-NAMES = ["int2", "uint2", "int3", "uint5", "int7", "int8", "uint16", "float8_e4m3fn", "float8_e5m2", "mxfp8", "mxfp4", "nvfp4", "nf4"]
+NAMES = [
+    "int2",
+    "uint2",
+    "int3",
+    "uint5",
+    "int7",
+    "int8",
+    "uint16",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "mxfp8",
+    "mxfp4",
+    "nvfp4",
+    "nf4",
+]
 RANDOM = np.random.default_rng(0)
 X = (RANDOM.standard_t(4, (16, 128)) * np.exp(RANDOM.normal(size=(16, 1)))).astype(np.float32)
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 # Subnormals, then 15 exponents with 3 bits of fraction. The very last pattern is NaN.
-E4M3 = np.array([m / 8 * 2.0**-6 for m in range(8)] + [(1 + m / 8) * 2.0**e for e in range(-6, 9) for m in range(8)])[
-    :-1
-]
+E4M3 = np.concatenate([np.arange(8) / 8 * 2.0**-6, *((1 + np.arange(8) / 8) * 2.0**e for e in range(-6, 9))])[:-1]
 
 
 def nearest(x, magnitudes):

@@ -152,7 +152,8 @@ def test_a_tied_table_is_stored_once(preset, transposed_copy):
 BRANCHES = """
     rows = Shape <end = 1> (x)
     y = If(choice) <
-        then_branch = a () => (float[n, 16] p) { shape = Concat <axis = 0> (rows, rest) h = Reshape(x, shape) p = MatMul(h, w) },
+        then_branch = a () => (float[n, 16] p) {
+            shape = Concat <axis = 0> (rows, rest) h = Reshape(x, shape) p = MatMul(h, w) },
         else_branch = b () => (float[n, 16] q) { h2 = Neg(x) q = MatMul(h2, w) }>
 """
 STEPS = """

@@ -14,8 +14,7 @@ from jgraph.ir.weights import QuantizedWeight
 from jgraph.numerics import Format
 from jgraph.ops.quantization import DynamicFakeQuant
 from jgraph.passes.draft import Draft
-from jgraph.passes.nested import _captured as captured
-from jgraph.passes.nested import _with_weights_outside as with_weights_outside
+from jgraph.passes.nested import captured, with_weights_outside
 from jgraph.quantization.emission.reporting import report
 from jgraph.quantization.placement.gates import Rescaled, plain
 from jgraph.quantization.placement.rescales import limit_rescales

@@ -92,7 +92,10 @@ def fit_layer(
 
 
 def _can_share(plan: Plan, table: Slot, layer: Slot) -> bool:
-    """Whether no rule or range sets a table apart from the layer that it is tied to."""
+    """Whether no rule, range or rescaling sets a table apart from the layer that it is tied to."""
+    node = plan.graph.node(layer.node)
+    if node.inputs[0] in plan.rescaled or node.output in plan.rescaled:
+        return False
 
     def demands(slot: Slot) -> tuple[object, ...]:
         settings = plan.settings[slot.node]
