@@ -70,7 +70,7 @@ class Expansion:
 
     def reshape(self, x: str, shape: Sequence[int]) -> str:
         """A step that reshapes. A size of 0 keeps the input's, and -1 takes the rest."""
-        return x if self.shape(x) == tuple(shape) else self(ops.Reshape(), x, np.array(shape, np.int64))
+        return x if self.descriptor(x).dims == tuple(shape) else self(ops.Reshape(), x, np.array(shape, np.int64))
 
     def transpose(self, x: str, permutation: Sequence[int]) -> str:
         """A step that permutes axes."""

@@ -14,6 +14,7 @@ from jgraph.errors import ShapeError
 from jgraph.formats.tflite.writing.expansion import Expansion, Rule
 from jgraph.ir import Graph, Node, Op
 from jgraph.ir.inference import infer
+from jgraph.ir.range_rules import SameAsInput
 from jgraph.numerics.arrays import is_float
 from jgraph.ops.control import MOST_UNROLLED_STEPS
 from jgraph.ops.recurrent import Recurrent
@@ -41,15 +42,15 @@ class _Direction:
         """The hidden state of every step, and the last states."""
         e, op = self.e, self.op
         x, lengths, size = e.node.inputs[0], e.node.input(4), op.hidden_size
-        projected = e(ops.MatMul(), x, e.transpose(self._rows(1, 0, op.gates), (1, 0)))
-        if e.node.input(3):
-            projected = e(Add, projected, self._input_bias())
+        steps, _, features = e.shape(x)
+        bias = self._input_bias() if e.node.input(3) else None
+        projected = e(ops.Gemm(transB=True), e.reshape(x, (-1, features)), self._rows(1, 0, op.gates), bias)
+        projected = e.reshape(projected, (steps, -1, op.gates * size))
         names = (e.node.input(5), e.node.input(6))[: 2 if isinstance(op, ops.LSTM) else 1]
-        zeros = e(ops.Expand(), np.zeros((1, size), np.float32), self._batch_shape(x))
-        state = [e(ops.Gather(), name, np.array(self.index)) if name else zeros for name in names]
+        state = [self._initial_state(name) for name in names]
         backwards = self.index == 1 or op.direction == "reverse"
         outputs = {}
-        for step in range(e.shape(x)[0])[:: -1 if backwards else 1]:
+        for step in range(steps)[:: -1 if backwards else 1]:
             new = self._step(e.reshape(e.slice(projected, 0, step, step + 1), (-1, op.gates * size)), *state)
             outputs[step] = new[0]
             if lengths:
@@ -59,8 +60,15 @@ class _Direction:
             state = new
         return [outputs[step] for step in sorted(outputs)], state
 
-    def _batch_shape(self, x: str) -> str:
-        return self.e(ops.Concat(0), self.e(ops.Shape(1, 2), x), np.ones(1, np.int64))
+    def _initial_state(self, name: str) -> str:
+        """This direction's first state. One that repeats a number is a single row, which serves any batch."""
+        e, source = self.e, name
+        while (producer := e.builder.producer(source)) and isinstance(producer.op.ranges, SameAsInput):
+            source = producer.inputs[0]
+        value = e.value(source) if name else np.zeros(1, np.float32)
+        if value is None or value.min() != value.max():
+            return e(ops.Gather(), name, np.array(self.index))
+        return e(ops.Identity(), np.full((1, self.op.hidden_size), value.min()))
 
     def _step(self, projected: str, h: str, c: str = "") -> list[str]:
         e, op = self.e, self.op
