@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import ops
-from jgraph.backends.xla.convolution import product
+from jgraph.backends.xla.convolution import product, signed
 from jgraph.backends.xla.kernels import direct_kernel, recast
 from jgraph.ir import Op
 from jgraph.ir.range_rules import NotQuantized
@@ -21,11 +21,6 @@ from jgraph.numerics.arrays import Array, namespace
 
 # Up to this many products of two int8 values, every partial sum is an integer that float32 holds.
 MOST_FLOAT_TERMS = 2**24 // 128**2
-
-
-def signed(codes: Array) -> Array:
-    """int8 codes as they are, and uint8 codes less 128."""
-    return codes if codes.dtype == np.int8 else (codes ^ np.uint8(128)).astype(np.int8)
 
 
 def centred(codes: np.ndarray, zero_point: np.ndarray) -> np.ndarray | None:

@@ -1,8 +1,11 @@
 """Float32 steps that round as written on every device, and the ops between floats and codes that are made of them.
 
-XLA would fuse a product into the sum after it, divide by way of a reciprocal, and on a GPU divide only approximately.
+On a CPU, XLA fuses a product into the sum after it and divides by way of a reciprocal. On a GPU it fuses no product,
+and its float32 division and square root are approximate.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -31,6 +34,38 @@ def divide(x: Array, divisor: Array) -> Array:
     x, divisor = jnp.asarray(x, np.float32), jnp.asarray(divisor, np.float32)
     with jax.enable_x64(True):
         return (x.astype(np.float64) * jnp.reciprocal(divisor.astype(np.float64))).astype(np.float32)
+
+
+def fused(a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c` in float32, without rounding the product."""
+    if namespace(a, b, c) is np:
+        return (np.float64(a) * np.float64(b) + np.float64(c)).astype(np.float32)
+    return _fused(a, b, c)
+
+
+def quotient(x: Array, divisor: Array) -> Array:
+    """As `divide`, but faster where the divisor is a computed tensor, which XLA does not turn into a reciprocal."""
+    return x / divisor if namespace(x, divisor) is np else _quotient(x, divisor)
+
+
+def square_root(x: Array) -> Array:
+    """The correctly rounded float32 square root."""
+    return _in_float64(jnp.sqrt, x)
+
+
+def _in_float64(function: Callable[..., Array], *operands: Array) -> Array:
+    with jax.enable_x64(True):
+        return function(*(jnp.asarray(value).astype(np.float64) for value in operands)).astype(np.float32)
+
+
+def _native_on_cpu(function: Callable[..., Array]) -> Callable[..., Array]:
+    """A float32 function that a CPU rounds only once, and that other devices therefore compute in float64."""
+    elsewhere = functools.partial(_in_float64, function)
+    return jax.jit(lambda *operands: jax.lax.platform_dependent(*operands, cpu=function, default=elsewhere))
+
+
+_fused = _native_on_cpu(lambda a, b, c: a * b + c)
+_quotient = _native_on_cpu(lambda x, divisor: x / divisor)
 
 
 def rounded(product: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import ops
-from jgraph.backends.integer.rounding import divide, rounded
+from jgraph.backends.integer.rounding import divide, fused, rounded
 from jgraph.backends.onnxruntime.arithmetic import floats
 from jgraph.backends.xla.convolution import shifted_slices
 from jgraph.backends.xla.kernels import MOST_TAPS, MOST_THIN_TERMS, recast
@@ -153,7 +153,7 @@ def _sum_blocks(patches: Array, weights: Array) -> Array:
     zeros = jnp.zeros((patches.shape[-1], weights.shape[-1]), np.float32)
 
     def add_term(total: Array, term: tuple[Array, Array]) -> tuple[Array, None]:
-        return floats.fused(term[0][:, None], term[1], total), None
+        return fused(term[0][:, None], term[1], total), None
 
     def add_block(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
         return total + jax.lax.scan(add_term, zeros, block, unroll=UNROLLED_TERMS)[0], None

@@ -1,7 +1,6 @@
 """Float functions in ONNX Runtime's steps. A result that is off in its last bit can round to another code.
 
-They take NumPy arrays, for tables, or JAX arrays. With those they count on XLA to fuse a product into the sum after
-it, as it does wherever the processor can. If it does not, a result is merely rounded differently.
+They take NumPy arrays, for tables, or JAX arrays.
 """
 
 import functools
@@ -12,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgraph.backends.integer.rounding import ROUNDING, divide, rounded
+from jgraph.backends.integer.rounding import ROUNDING, divide, fused, quotient, rounded, square_root
 from jgraph.machine import cpu_has
 from jgraph.numerics.arrays import Array, namespace
 
@@ -40,13 +39,6 @@ def vector_lanes() -> int:
     return 16 if cpu_has("AVX512F") else 8
 
 
-def fused(a: Array, b: Array, c: Array) -> Array:
-    """`a * b + c`, without rounding the product."""
-    if namespace(a, b, c) is np:
-        return (np.float64(a) * np.float64(b) + np.float64(c)).astype(np.float32)
-    return a * b + c
-
-
 def fused_sum(pairs: Iterable[tuple[Array, Array]]) -> Array:
     """The sum of the pairs' products, from the first to the last."""
     (a, b), *rest = pairs
@@ -62,7 +54,7 @@ def sigmoid(x: Array) -> Array:
     xp = namespace(x)
     x = xp.clip(x, -18, 18)
     above, below = (_polynomial(coefficients, x * x) for coefficients in (_LOGISTIC_ABOVE, _LOGISTIC_BELOW))
-    return xp.clip(above * x / below + np.float32(0.5), 0, 1)
+    return xp.clip(quotient(above * x, below) + np.float32(0.5), 0, 1)
 
 
 def hard_sigmoid(x: Array, alpha: float, beta: float) -> Array:
@@ -97,7 +89,7 @@ def layer_normalization(x: Array, scale: Array, bias: Array, epsilon: float) -> 
     lanes = _lane_sums(centred, NORM_LANES, lambda total, part: fused(part, part, total))
     while (half := lanes.shape[-1] // 2) >= 1:
         lanes = lanes[..., :half] + lanes[..., half:]
-    deviation = jax.lax.optimization_barrier(jnp.sqrt(divide(lanes, np.float32(length)) + np.float32(epsilon)))
+    deviation = jax.lax.optimization_barrier(square_root(divide(lanes, np.float32(length)) + np.float32(epsilon)))
     normal = rounded(centred * jax.lax.optimization_barrier(divide(np.float32(1), deviation)))
     return rounded(normal * scale) if bias is None else fused(normal, scale, bias)
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.backends.integer import Lowering
+from jgraph.backends.integer.rounding import fused
 from jgraph.backends.integer.tables import Grid, correctly_rounded
-from jgraph.backends.onnxruntime.arithmetic import floats
 from jgraph.backends.onnxruntime.arithmetic.float_ops import Stepwise, in_runtime_order, is_stepwise
 from jgraph.backends.onnxruntime.arithmetic.optimizer import as_optimized, is_folded
 from jgraph.backends.onnxruntime.arithmetic.reductions import CodeAveragePool, CodeGlobalAveragePool, CodeSoftmax
@@ -78,8 +78,8 @@ def _add(a: np.ndarray, b: np.ndarray, grids: Sequence[Grid]) -> np.ndarray:
     """QLinearAdd."""
     (a_scale, a_zero), (b_scale, b_zero), (scale, zero) = _as_floats(grids)
     a_ratio, b_ratio = a_scale / scale, b_scale / scale
-    fixed = zero - floats.fused(a_zero, a_ratio, b_ratio * b_zero)
-    return grids[2].saturate(floats.fused(a, a_ratio, floats.fused(b, b_ratio, fixed)))
+    fixed = zero - fused(a_zero, a_ratio, b_ratio * b_zero)
+    return grids[2].saturate(fused(a, a_ratio, fused(b, b_ratio, fixed)))
 
 
 def _multiply(a: np.ndarray, b: np.ndarray, grids: Sequence[Grid]) -> np.ndarray:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import numerics, ops
+from jgraph.backends.integer.rounding import divide
 from jgraph.backends.onnxruntime.kernels import FUSING
 from jgraph.backends.onnxruntime.legalize.layers import to_kernel_layers
 from jgraph.backends.onnxruntime.legalize.unsigned import is_lone_pair, to_unsigned
@@ -96,7 +97,8 @@ class RoundInBlocks(Op):
         padded = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % self.block_size)])
         blocks = padded.reshape(*x.shape[:-1], -1, self.block_size)
         largest = jnp.abs(blocks).max(-1, keepdims=True)
-        values = jnp.rint(blocks * jnp.where(largest > 0, 127 / largest, 0)) * (largest / 127)
+        values = jnp.rint(blocks * jnp.where(largest > 0, divide(np.float32(127), largest), 0))
+        values = values * divide(largest, np.float32(127))
         return values.reshape(padded.shape)[..., : x.shape[-1]]
 
 
