@@ -1,0 +1,98 @@
+"""What the lowering of one integer operator works with."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from jgraph.backends.integer.tables import Grid
+from jgraph.backends.litert.arithmetic.fixed_point import Multiplier, round_away
+from jgraph.backends.litert.arithmetic.rescale import Centre, FixedRescale, FloatRescale, Rounding, Saturate
+from jgraph.formats.tflite.operators import Operator
+from jgraph.ir import Graph, Node, Op
+from jgraph.ir.builder import Operand
+from jgraph.passes.draft import Draft
+
+# Whose kernel runs an operator: XNNPACK's, LiteRT's builtin one on x86, or tflite-micro's portable one.
+Library = Literal["xnnpack", "builtin", "micro"]
+
+
+def grid_of(graph: Graph, affine: Node) -> Grid:
+    """The scale and zero point of a Quantize or Dequantize: scalars, or vectors if they are per channel."""
+    return Grid(*(graph.constants[name].squeeze() for name in affine.inputs[1:]))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An integer operator, and the means to add the nodes that compute its codes."""
+
+    graph: Graph
+    draft: Draft
+    operator: Operator
+    library: Library
+
+    @property
+    def op(self) -> Op:
+        return self.operator.node.op
+
+    def codes(self, index: int) -> str:
+        """The tensor of an input's codes."""
+        return self.operator.inputs[index]
+
+    def grid(self, index: int) -> Grid:
+        """An input's scale and zero point."""
+        source = self.operator.sources[index]
+        assert source is not None
+        return grid_of(self.graph, source)
+
+    @property
+    def output(self) -> Grid:
+        """The output's scale and zero point."""
+        return grid_of(self.graph, self.operator.quantizers[0])
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.grid(0).zero_point.dtype.itemsize == 2
+
+    def add(self, op: Op, *inputs: Operand) -> str:
+        """Adds a step on the way to the output."""
+        return self.draft.add_step(self.operator.node.name, op, *inputs)
+
+    def centred(self, index: int) -> str:
+        """An input's codes less their zero point, as int32."""
+        return self.add(Centre(), self.codes(index), self.grid(index).zero_point)
+
+    def rescaled(self, sums: str, real: np.ndarray, rounding: Rounding = "twice") -> str:
+        """Integers times a real number, in fixed point."""
+        return self.add(FixedRescale(rounding), sums, *Multiplier.of(real))
+
+    def rescaled_product(self, sums: str, a: np.ndarray, b: np.ndarray, rounding: Rounding = "twice") -> str:
+        """Products of codes with the scales `a` and `b`, as steps of the output."""
+        if self.library == "xnnpack":
+            return self.add(FloatRescale(), sums, a * b / self.output.scale)
+        return self.rescaled(sums, np.float64(a) * np.float64(b) / np.float64(self.output.scale), rounding)
+
+    def bounds(self, activation: Op | None) -> tuple[int, int]:
+        """The least and greatest output code that a Relu or a Clip lets through."""
+        scale, zero_point = self.output
+        limits = np.iinfo(zero_point.dtype)
+        reals = (activation.ranges.low, activation.ranges.high) if activation else (-math.inf, math.inf)
+        steps = np.clip(np.array(reals, np.float32) / scale, -(2**20), 2**20)
+        codes = np.rint(steps + np.float32(zero_point)) if self.library == "xnnpack" else round_away(steps) + zero_point
+        low, high = np.clip(codes, limits.min, limits.max)
+        return int(low), int(high)
+
+    def finish(self, steps: str, zero_point: np.ndarray | None = None) -> None:
+        """Writes the output's codes from their distance to the zero point, with the fused activation."""
+        activation = self.operator.activation
+        low, high = np.array(self.bounds(activation.op if activation else None), np.int32)
+        self.write(Saturate(), steps, self.output.zero_point if zero_point is None else zero_point, low, high)
+
+    def finish_with_codes(self, codes: str) -> None:
+        """`finish` for integers that have the zero point in them already."""
+        self.finish(codes, np.zeros_like(self.output.zero_point))
+
+    def write(self, op: Op, *inputs: Operand) -> None:
+        """Adds the step that writes the operator's outputs."""
+        self.draft.append(self.draft.wire(op, *inputs, name=self.operator.node.name, outputs=self.operator.outputs))

@@ -1,0 +1,117 @@
+"""Turns a graph's LiteRT operators into nodes that compute on codes, one operator at a time."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from jgraph import ops
+from jgraph.backends.integer.rounding import ExactDequantize
+from jgraph.backends.litert.arithmetic import elementwise, layers, reductions, resize, softmax, tables
+from jgraph.backends.litert.arithmetic.delegate import why_declined
+from jgraph.backends.litert.arithmetic.kernel import Kernel, Library, grid_of
+from jgraph.backends.litert.arithmetic.rescale import Saturate, ToSteps
+from jgraph.errors import UnsupportedError
+from jgraph.formats.tflite.operators import LAYERS, Operator, operators
+from jgraph.ir import Graph, Node, Op
+from jgraph.passes.draft import Draft
+from jgraph.targets import Target
+
+_CODE_TYPES = (np.int8, np.uint8, np.int16)
+
+_KERNELS: dict[type[Op], Callable[[Kernel], None]] = {
+    **dict.fromkeys(LAYERS, layers.layer),
+    **dict.fromkeys(tables.TABULATED, tables.look_up),
+    ops.Add: elementwise.add,
+    ops.Sub: elementwise.add,
+    ops.Mul: elementwise.multiply,
+    ops.PRelu: elementwise.prelu,
+    ops.Concat: elementwise.concatenate,
+    ops.ReduceMean: reductions.mean_or_sum,
+    ops.ReduceSum: reductions.mean_or_sum,
+    ops.GlobalAveragePool: reductions.mean_or_sum,
+    ops.AveragePool: reductions.average_pool,
+    ops.Softmax: softmax.softmax,
+    ops.LogSoftmax: softmax.log_softmax,
+    ops.Resize: resize.resize,
+}
+
+
+def has_quantized_activations(graph: Graph, target: Target) -> bool:
+    """Whether a graph has codes other than its weights', so that an engine's own rounding shows."""
+    if any(isinstance(node.op, ops.Dequantize) and node.inputs[0] not in graph.constants for node in graph.nodes):
+        return True
+    bodies = (body for node in graph.nodes for body in node.op.subgraphs)
+    return any(has_quantized_activations(body, target) for body in bodies)
+
+
+def lower(graph: Graph, target: Target, *, is_micro: bool) -> Graph:
+    """A graph that computes what tflite-micro, or else the default interpreter, does with the graph's file."""
+    return _lower(target.legalized(graph), is_micro)
+
+
+def _lower(graph: Graph, is_micro: bool) -> Graph:
+    # A branch that does not fit the example shapes has no descriptors to group its nodes by.
+    if any(name not in graph.descriptors for node in graph.nodes for name in node.outputs):
+        return graph
+    draft = Draft.of(graph)
+    for operator in operators(graph):
+        if operator.kind == "integer":
+            _check_formats(graph, operator)
+            library: Library = "micro" if is_micro else "builtin" if why_declined(graph, operator) else "xnnpack"
+            _KERNELS.get(type(operator.node.op), _on_codes)(Kernel(graph, draft, operator, library))
+        elif operator.kind == "dynamic":
+            layers.dynamic_layer(graph, draft, operator)
+            _add_fused(draft, operator)
+        else:
+            _add_plain(graph, draft, operator.node, is_micro)
+            _add_fused(draft, operator)
+    return draft.build(graph.outputs)
+
+
+def _check_formats(graph: Graph, operator: Operator) -> None:
+    """Refuses activations that no .tflite file can have."""
+    has_weights = isinstance(operator.node.op, LAYERS)
+    for affine in filter(None, (*operator.sources[: 1 if has_weights else None], *operator.quantizers)):
+        if not _has_grid(graph, affine):
+            raise UnsupportedError(
+                f"LiteRT cannot run {operator.node}: its activations must be int8, uint8 or int16, with one scale."
+            )
+
+
+def _has_grid(graph: Graph, affine: Node) -> bool:
+    scale, zero_point = (graph.constants.get(name) for name in affine.inputs[1:])
+    return scale is not None and zero_point is not None and scale.size == 1 and zero_point.dtype in _CODE_TYPES
+
+
+def _on_codes(k: Kernel) -> None:
+    """An op that moves or compares values, and so runs on their codes as it is."""
+    inputs: list[str | np.ndarray] = list(k.operator.inputs)
+    if isinstance(k.op, ops.Pad) and not k.operator.node.input(2):
+        inputs = [*inputs[:2], k.output.zero_point, *inputs[3:]]
+    if k.operator.activation:
+        k.finish_with_codes(k.add(ops.Cast("int32"), k.add(k.op, *inputs)))
+    else:
+        k.write(k.op, *inputs)
+
+
+def _add_plain(graph: Graph, draft: Draft, node: Node, is_micro: bool) -> None:
+    op = node.op
+    if isinstance(op, ops.Quantize) and _has_grid(graph, node):
+        scale, zero_point = grid_of(graph, node)
+        limits = np.iinfo(zero_point.dtype)
+        steps = draft.add_step(node.name, ToSteps(by_reciprocal=not is_micro), node.inputs[0], scale)
+        bounds = np.array([limits.min, limits.max], np.int32)
+        draft.append(draft.wire(Saturate(), steps, zero_point, *bounds, name=node.name, outputs=node.outputs))
+    elif isinstance(op, ops.Dequantize) and node.inputs[0] not in graph.constants:
+        draft.swap(node, ExactDequantize(op.axis, op.block_size), *node.inputs)
+    elif op.subgraphs:
+        draft.append(replace(node, op=op.with_subgraphs([_lower(body, is_micro) for body in op.subgraphs])))
+    else:
+        draft.append(node)
+
+
+def _add_fused(draft: Draft, operator: Operator) -> None:
+    """Adds the float nodes that follow an operator's main one."""
+    for node in filter(None, (operator.bias_add, operator.activation)):
+        draft.append(node)
