@@ -27,6 +27,9 @@ CANDIDATE_SCORE = 0.05
 SUPPRESSION_IOU = 0.45
 MOST_CANDIDATES = 3000
 
+# Where the box, the score and the class start, in the orders that detectors use for a row of six.
+_COLUMN_ORDERS = ((0, 4, 5), (0, 5, 4), (2, 1, 0))
+
 
 class Detections(NamedTuple):
     """A row for each detection in a batch. A box is two corners, or a centre and a size."""
@@ -83,24 +86,28 @@ def _listed_reader(outputs: Outputs, boxes: str) -> Reader | None:
 
 
 def _table_reader(name: str, value: np.ndarray, varying: bool) -> Reader | None:
-    """Rows of a box, a score and a class in either order. A seventh column, the first, is the image."""
-    if value.ndim not in ((2, 3) if varying else (3,)) or value.shape[-1] not in (6, 7):
+    """Rows that each hold a box, a score and a class. A seventh column, the first, is the image."""
+    width = value.shape[-1] if value.ndim >= (2 if varying else 3) else 0
+    if width not in (6, 7):
         return None
-    start = value.shape[-1] - 6
-    if not _is_whole(value[..., :start]):
-        return None
-    for score, label in ((start + 4, start + 5), (start + 5, start + 4)):
-        if _is_share(value[..., score]) and _is_whole(value[..., label]):
-            break
-    else:
-        return None
+    # The first images may have no detections, so each batch rules out more of the orders.
+    orders = list(_COLUMN_ORDERS)
+
+    def fitting(table: np.ndarray) -> list[tuple[int, int, int]]:
+        rows = table[..., -6:]
+        numbered = _is_whole(table[..., :-6])
+        return [x for x in orders if numbered and _is_share(rows[..., x[1]]) and _is_whole(rows[..., x[2]])]
 
     def read(found: Outputs) -> Detections:
-        table = found[name].reshape(-1, start + 6)
-        images = table[:, 0] if start else _image_numbers(found[name].shape[:-1]).ravel()
-        return Detections(images, table[:, start : start + 4], table[:, score], table[:, label])
+        table = found[name].reshape(-1, width)
+        orders[:] = fitting(table) or orders
+        box, score, label = orders[0]
+        images = table[:, 0] if width == 7 else _image_numbers(found[name].shape[:-1]).ravel()
+        rows = table[:, -6:]
+        return Detections(images, rows[:, box : box + 4], rows[:, score], rows[:, label])
 
-    return read
+    orders[:] = fitting(value)
+    return read if orders else None
 
 
 def _candidate_reader(floats: Outputs, boxes: str) -> Reader | None:

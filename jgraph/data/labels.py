@@ -37,7 +37,7 @@ def read_csv(path: Path, root: Path, images: Sequence[Path]) -> tuple[list[str],
     rows, column = _parse(path, finder)
     first = next(line for line, row in rows.items() if finder.find(_cell(row, column)))
     listed = {line: row for line, row in rows.items() if line >= first or finder.has_suffix(_cell(row, column))}
-    header = next((row for line, row in reversed(rows.items()) if line < next(iter(listed))), [])
+    header = _header([row for line, row in rows.items() if line < next(iter(listed))])
     label_column = _label_column(path, header, list(listed.values()), column)
     matches = finder.match_all({line: _cell(row, column) for line, row in listed.items()}, path.parent)
     found: dict[int, str] = {}
@@ -86,7 +86,7 @@ def number_classes(
 
 
 def _sorted_classes(names: set[str]) -> tuple[str, ...]:
-    """In torchvision's order. Where the data is careless about capitals, they cannot decide the order."""
+    """In torchvision's order. Where the data is careless about capitals, those cannot decide the order."""
     caseless = {_caseless(name) for name in names}
     return tuple(sorted(names if len(caseless) == len(names) else caseless))
 
@@ -188,7 +188,7 @@ def _file_column(rows: list[list[str]], finder: _Finder) -> int | None:
     first = next((place for place, found in enumerate(zip(*matches)) if any(found)), None)
     if first is None:
         return None
-    header = rows[first - 1] if first else []
+    header = _header(rows[:first])
     evidence = {}
     for column in range(width):
         cells = [_cell(row, column) for row in rows[first:]]
@@ -205,6 +205,12 @@ def _file_column(rows: list[list[str]], finder: _Finder) -> int | None:
     # Row numbers that happen to match must not stand in for a column of files that names other images.
     has_files = any(finder.has_suffix(cell) for row in rows for cell in row)
     return best if any(matches[best]) and (evidence[best][0] or not has_files) else None
+
+
+def _header(above: list[list[str]]) -> list[str]:
+    """Of the rows above the first image's: a title may come before the header, and units or other images after it."""
+    headers = [row for row in above if any(map(_LABEL_HEADER.fullmatch, row))] or above
+    return headers[-1] if headers else []
 
 
 def _label_column(path: Path, header: list[str], rows: list[list[str]], file_column: int) -> int:
@@ -236,5 +242,5 @@ def _plain(text: str) -> str:
 
 
 def _caseless(name: str) -> str:
-    """`Cat` and `cat` are one class. `A` and `a` are two, as in handwriting."""
-    return name if len(name) == 1 else name.casefold()
+    """`Cat`, `cat` and `cat.` are one class. `A` and `a` are two, as in handwriting."""
+    return name if len(name) == 1 else unicodedata.normalize("NFKC", name).casefold().removesuffix(".")

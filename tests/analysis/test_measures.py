@@ -157,6 +157,7 @@ FORMS = {
     "LiteRT": lambda t: {"b": t[None, :, :4], "c": t[None, :, 5], "s": t[None, :, 4], "count": np.float32([4])},
     "table": lambda t: {"y": t[None]},
     "table with images": lambda t: {"y": np.hstack([0 * t[:, :1], t[:, [0, 1, 2, 3, 5, 4]]])},
+    "Stream": lambda t: {"y": np.hstack([0 * t[:, :1], t[:, [5, 4, 0, 1, 2, 3]]])},
     "SSD": lambda t: dict(zip("bs", (each[None] for each in candidates(t)))),
     "YOLOv5": lambda t: {"y": with_objectness(*candidates(t))[None]},
     "YOLOv8": lambda t: {"y": np.hstack([centred(candidates(t)[0]), candidates(t)[1]]).T[None]},

@@ -152,6 +152,7 @@ def test_an_unclear_labels_csv_is_refused(text, message, tmp_path):
         "id,label,width\n0,2,8\n1,0,8\n2,1,8\n",
         "label,id\n1,2\n2,0\n0,1\n",
         "1,2.png\n2,0.png\n0,1.png\n",
+        "id,file,label\n,(png),(class)\n0,2.png,1\n1,0.png,2\n2,1.png,0\n",
         "0,2\n1,0\n2,1\n",
     ],
 )
