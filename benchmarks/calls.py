@@ -4,14 +4,18 @@ python -m benchmarks.calls --help
 """
 
 import argparse
+import collections
 import contextlib
+import functools
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +23,7 @@ import jax
 import numpy as np
 
 import jgraph as jg
-from benchmarks.common import folder
+from benchmarks.common import folder, model_path
 from jgraph.passes.layout import to_layout
 
 LONG = 10_000
@@ -29,13 +33,15 @@ class Timings:
     """Seconds by call and column. A call that jgraph refuses shows as a dash."""
 
     def __init__(self, title: str, clock: Callable[[], float]) -> None:
-        self.title, self.clock = title, clock
+        self.title = title
+        self.clock = clock
         self.cells: dict[str, dict[str, str]] = {}
 
     @contextlib.contextmanager
     def time(self, row: str, column: str) -> Iterator[None]:
         cells = self.cells.setdefault(row, {})
-        cells[column], start = "-", self.clock()
+        cells[column] = "-"
+        start = self.clock()
         with contextlib.suppress(jg.Error):
             yield
             cells[column] = f"{self.clock() - start:.2f}"
@@ -50,7 +56,8 @@ class Timings:
 
 def chain(nodes: int) -> jg.Graph:
     """Residual blocks of a convolution and a ReLU, then a pool, with about this many nodes."""
-    builder, random = jg.GraphBuilder(), np.random.default_rng(0)
+    builder = jg.GraphBuilder()
+    random = np.random.default_rng(0)
     x = builder.input("x", jg.Descriptor((1, 8, 8, 8), np.dtype(np.float32), ("batch", None, None, None)))
     for _ in range(nodes // 3):
         weight = random.normal(0, 1 / nodes, (8, 8, 3, 3)).astype(np.float32)
@@ -63,6 +70,10 @@ def samples(count: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((count, 8, 8, 8), np.float32)
 
 
+def example_shapes(graph: jg.Graph) -> dict[str, tuple[int, ...]]:
+    return {name: graph.descriptors[name].shape for name in graph.inputs}
+
+
 def graph_calls(graph: jg.Graph, scratch: Path) -> dict[str, Callable[[], Any]]:
     """The calls that need no data."""
     return {
@@ -70,6 +81,11 @@ def graph_calls(graph: jg.Graph, scratch: Path) -> dict[str, Callable[[], Any]]:
         "load .onnx": lambda: jg.load(scratch / "model.onnx"),
         "save .safetensors": lambda: jg.save(graph, scratch / "model.safetensors"),
         "load .safetensors": lambda: jg.load(scratch / "model.safetensors"),
+        "save .onnx, fixed": lambda: jg.save(graph, scratch / "fixed.onnx", shapes=example_shapes(graph), opset=21),
+        "save .tflite": lambda: jg.save(graph, scratch / "model.tflite"),
+        "load .tflite": lambda: jg.load(scratch / "model.tflite"),
+        "save .cc": lambda: jg.save(graph, scratch / "model.cc", target="litert"),
+        "pickle": lambda: pickle.loads(pickle.dumps(graph)),
         "text": lambda: str(graph),
         "HTML": graph._repr_html_,
         "to_layout": lambda: to_layout(graph, "channels_last"),
@@ -80,21 +96,35 @@ def graph_calls(graph: jg.Graph, scratch: Path) -> dict[str, Callable[[], Any]]:
 
 
 def tiny(timings: Timings, scratch: Path) -> None:
-    graph, x = chain(9), samples(64)
-    weight, quantized = np.ones((8, 4), np.float32), jg.quantize(graph, ranges=jg.static_ranges(graph))
+    graph = chain(9)
+    x = samples(64)
+    quantized = jg.quantize(graph, ranges=jg.static_ranges(graph))
+    jg.save(quantized, scratch / "int8.onnx")
+    params = {"weight": np.ones((8, 4), np.float32)}
+    trace = functools.partial(jg.trace, lambda params, x: jax.nn.relu(x @ params["weight"]), x[:1], params=params)
+    traced = jg.quantize(trace(), recipe="w8")
+    model = jg.trainable(quantized)
+    step = jax.jit(jax.grad(lambda params: model.apply(params, x).sum()))
     calls = graph_calls(graph, scratch) | {
-        "trace": lambda: jg.trace(lambda x: jax.nn.relu(x @ weight), x[:1]),
+        "trace": trace,
         "run": lambda: np.asarray(jg.compile(graph)(x)),
         "run fake-quant": lambda: np.asarray(jg.compile(quantized)(x)),
         "run integer": lambda: np.asarray(jg.compile(quantized, integer=True)(x)),
         "calibrate": lambda: jg.calibrate(graph, x),
         "quantize": lambda: jg.quantize(graph, x),
         "evaluate": lambda: jg.evaluate(quantized, x, reference=graph),
+        "check_export": lambda: jg.check_export(quantized, scratch / "int8.onnx", x),
+        "trainable": lambda: jg.trainable(quantized),
+        "training step": lambda: jax.block_until_ready(step(model.params)),
+        "to_graph": lambda: model.to_graph(model.params),
+        "to_params": lambda: jg.to_params(traced, params),
         "compare": lambda: jg.compare(quantized, x, reference=graph),
         "sensitivity": lambda: jg.sensitivity(graph, x),
         "tune": lambda: jg.tune(graph, x, size=graph.nbytes // 3),
         "finetune": lambda: jg.finetune(quantized, x, reference=graph, steps=10),
     }
+    for target in ("litert", "litert-micro", "openvino", "qdq"):
+        calls[f"quantize for {target}"] = functools.partial(jg.quantize, graph, x, target=target)
     for name, call in calls.items():
         for column in ("first", "again"):
             with timings.time(name, column):
@@ -110,10 +140,20 @@ def commands(timings: Timings, scratch: Path) -> None:
         "--help",
         "inspect model.onnx",
         "quantize model.onnx --data x.npy -o int8.onnx",
+        "quantize model.onnx --data x.npy -o int8.tflite",
+        "quantize model.onnx --data x.npy -o int8.cc",
+        "convert model.onnx -o float.tflite",
         "evaluate int8.onnx --data x.npy",
+        "evaluate int8.tflite --data x.npy",
         "sensitivity model.onnx --data x.npy",
+        "demo",
     ):
-        lines[f"jgraph {arguments.split()[0]}"] = [str(Path(sys.executable).with_name("jgraph")), *arguments.split()]
+        lines[f"jgraph {arguments.replace(' --data x.npy', '')}"] = [
+            sys.executable,
+            "-m",
+            "jgraph.cli",
+            *arguments.split(),
+        ]
     # An empty cache of compiled programs, which the second run finds filled.
     environment = os.environ | {"XDG_CACHE_HOME": str(scratch)}
     for name, line in lines.items():
@@ -127,7 +167,7 @@ def files(timings: Timings, scratch: Path) -> None:
         with timings.time(path.stem, "load"):
             graph = jg.load(path)
         calls = graph_calls(graph, scratch)
-        for name in ("save .onnx", "text", "HTML", "quantize, no data", "compile"):
+        for name in ("save .onnx", "save .tflite", "text", "HTML", "quantize, no data", "compile"):
             with timings.time(path.stem, name):
                 calls[name]()
         declared = {name: graph.descriptors[name] for name in graph.inputs}
@@ -136,6 +176,43 @@ def files(timings: Timings, scratch: Path) -> None:
         for column in ("first run", "again"):
             with timings.time(path.stem, column):
                 jax.block_until_ready(run(inputs))
+
+
+def tflite(timings: Timings, scratch: Path) -> None:
+    for path in sorted((folder("JGRAPH_DATA") / "tflite").glob("*.tflite")):
+        with timings.time(path.stem, "load"):
+            graph = jg.load(path)
+        calls = graph_calls(graph, scratch)
+        for name in ("save .tflite", "save .onnx", "HTML"):
+            with timings.time(path.stem, name):
+                calls[name]()
+
+
+def measures(timings: Timings, scratch: Path) -> None:
+    """Each measure of `evaluate` on a real model beside itself, and reading its data."""
+    data = folder("JGRAPH_DATA")
+    letterbox = jg.data.Preprocessing(scale=1, color="bgr", letterbox=True, top_left=True)
+    photos = jg.data.ImageFolder(data / "photos" / "validation", letterbox)
+    text = jg.data.Text(data / "text" / "wikitext2_test.raw", "distilbert/distilgpt2")
+    with np.load(data / "cifar10.npz") as cifar:
+        jobs: dict[str, tuple[Path, jg.data.Data, int]] = {
+            "top-1, 2,000 images": (data / "tflite" / "tiny_ic_int8.tflite", (cifar["test_x"], cifar["test_y"]), 2000),
+            "AP, 64 photos": (data / "detectors" / "yolox_nano_nms.onnx", photos, 64),
+            "overlap, 64 photos": (
+                data / "tflite" / "selfie_segmentation_fp16.tflite",
+                replace(photos, preprocessing=jg.data.Preprocessing()),
+                64,
+            ),
+            "perplexity, 16 × 128 tokens": (model_path("distilgpt2"), text, 16),
+        }
+    for name, (path, source, count) in jobs.items():
+        graph = jg.load(path)
+        with timings.time(name, "read"):
+            chosen = jg.data.batches(graph, source).spread(count)
+            collections.deque(chosen, maxlen=0)
+        for column in ("first", "again"):
+            with timings.time(name, column):
+                jg.evaluate(graph, chosen, reference=graph)
 
 
 def long(timings: Timings, scratch: Path) -> None:
@@ -169,7 +246,7 @@ def data(timings: Timings, scratch: Path) -> None:
             tracemalloc.stop()
 
 
-PARTS = {part.__name__: part for part in (tiny, commands, files, long, data)}
+PARTS = {part.__name__: part for part in (tiny, commands, files, tflite, measures, long, data)}
 
 
 def processor_seconds() -> float:
