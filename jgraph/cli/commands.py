@@ -1,75 +1,36 @@
-"""The commands. Their docstrings are their help."""
+"""The commands other than `quantize` and `demo`. Their docstrings are their help."""
 
-import shlex
 from collections import Counter
-from dataclasses import replace
-from importlib.util import find_spec
-from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Context, Option
+from typer import Option
 
 import jgraph as jg
-from jgraph.cli.options import Data, DataOptions, Device, Model, ModelOptions, RecipeName, ReportPath, with_groups
-from jgraph.errors import FileError
+from jgraph.cli.options import (
+    Data,
+    DataOptions,
+    Device,
+    FileOptions,
+    Model,
+    ModelOptions,
+    Output,
+    RecipeName,
+    ReportPath,
+    TargetName,
+    check_report,
+    path_option,
+    with_groups,
+    write_report,
+)
+from jgraph.cli.wording import with_option_names
 from jgraph.progress import bar
-from jgraph.tables import Bytes, Table, printable
+from jgraph.tables import Bytes, Table, counted, like_names, printable
 
 if TYPE_CHECKING:
-    from jgraph.data import Batch, Batches
     from jgraph.ir import Graph
 
-SUMMARY_SAMPLES = 128
-CHECK_SAMPLES = 16
-SUMMARY_ROWS = 10
-
-
-@with_groups
-def quantize(
-    *,
-    model: Model,
-    data: Annotated[
-        Path | None, Option(metavar="PATH", help="Calibration samples: a .npy or .npz file, or a folder of images.")
-    ] = None,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .onnx or .safetensors file to write.")],
-    recipe: RecipeName = "w8a8",
-    validation: Annotated[
-        Path | None, Option(metavar="PATH", help="Other samples, with any labels, for the closing summary.")
-    ] = None,
-    report: ReportPath = None,
-    check: Annotated[bool, Option(help="Run the written ONNX file in ONNX Runtime, if that is installed.")] = True,
-    device: Device = None,
-    loading: ModelOptions,
-    reading: DataOptions,
-) -> None:
-    """Quantize a model, write it, and say what it lost."""
-    from jgraph.formats import check_destination
-
-    check_destination(output, model)
-    _check_report(report)
-    chosen = jg.Recipe.of(recipe)
-    graph = loading.load(model)
-    if data and data.is_dir():
-        graph = replace(graph, metadata={**graph.metadata, **reading.preprocessing(graph).to_metadata()})
-    calibration = reading.open(data, graph) if data else None
-    held_out = reading.open(validation, graph, labels=True) if validation else None
-    quantized = jg.quantize(graph, calibration, recipe=chosen, device=device)
-    with bar(f"Writing {output}"):
-        jg.save(quantized, output)
-    _print_summary(quantized)
-    evaluation = checked = None
-    if samples := held_out or calibration:
-        scored = held_out or _first(samples, SUMMARY_SAMPLES)
-        evaluation = jg.evaluate(quantized, scored, reference=graph, device=device)
-        if not held_out:
-            remark = "These are calibration samples, which flatter the model. --validation takes others."
-            evaluation = replace(evaluation, remarks=(*evaluation.remarks, remark))
-        if check and output.suffix.lower() == ".onnx" and find_spec("onnxruntime"):
-            checked = _check_export(quantized, output, _first(samples, CHECK_SAMPLES), graph)
-        print(f"\n{evaluation.to_text(SUMMARY_ROWS)}")
-    print(f"\nWrote {printable(output)}: {_sizes(quantized, output, graph, Path(model))}.")
-    _write_report(report, output, evaluation, checked, quantized.report, quantized)
+LISTED_REASONS = 10
 
 
 @with_groups
@@ -77,24 +38,32 @@ def inspect(
     *,
     model: Model,
     nodes: Annotated[bool, Option("--nodes", help="List every node, and every quantized layer and tensor.")] = False,
-    diagram: Annotated[Path | None, Option(metavar="FILE", help="Draw the graph in an .svg or .dot file.")] = None,
+    diagram: Annotated[Path | None, path_option(help="Draw the graph in an .svg or .dot file.")] = None,
+    target: Annotated[str | None, Option(metavar="NAME", help="Also say whether this runtime has all the ops.")] = None,
     report: ReportPath = None,
     loading: ModelOptions,
 ) -> None:
     """Show a model's inputs, outputs, ops and quantization."""
-    _check_report(report)
+    check_report(report)
     graph = loading.load(model)
     if diagram:
         jg.display.save_diagram(diagram, graph)
     if nodes:
         print(*(each.to_text() for each in (graph, graph.report) if each), sep="\n\n")
     else:
-        counts = Table("Ops", ("op", "nodes"), Counter(node.op.name for node in graph.nodes).most_common())
-        print(*map(printable, graph.notes()), "", counts.to_text(), sep="\n")
+        ops = _count_ops(graph)
+        counts = Table("Ops", ("op", "nodes"), ops.most_common())
+        heading = f"Graph {graph.name}: {counted(ops.total(), 'node')}, {Bytes(graph.nbytes)} of constants."
+        print(printable(heading), _ends(graph).to_text(), counts.to_text(), sep="\n\n")
         if graph.report:
-            print()
-            _print_summary(graph)
-    _write_report(report, model, graph, graph.report)
+            print(f"\n{quantization_text(graph)}")
+    write_report(report, model, graph, graph.report)
+    if target:
+        from jgraph.targets import get_target
+
+        runtime = get_target(target)
+        runtime.check_ops(runtime.decomposed(graph))
+        print(f"\nThe target {runtime.name} has a form for every op.")
 
 
 @with_groups
@@ -103,29 +72,42 @@ def evaluate(
     model: Model,
     data: Data,
     reference: Annotated[str | None, Option(metavar="MODEL", help="The float model to compare with.")] = None,
-    labels: Annotated[
-        Path | None, Option(metavar="FILE", help="Classes in a .npy file or, for images, a CSV file.")
+    labels: Annotated[Path | None, path_option(help="Classes in a .npy file or, for images, a CSV file.")] = None,
+    classes: Annotated[Path | None, path_option(help="The model's class names in order, one a line.")] = None,
+    measure: Annotated[
+        Literal["top-1", "perplexity", "cosine", "overlap", "ap", "sqnr"] | None,
+        Option(metavar="NAME", help="top-1, perplexity, cosine, overlap, ap or sqnr; by default the one that fits."),
     ] = None,
-    classes: Annotated[
-        Path | None, Option(metavar="FILE", help="The model's class names in order, one a line.")
-    ] = None,
+    output_name: Annotated[str | None, Option(metavar="NAME", help="The output to measure, if not the first.")] = None,
     integer: Annotated[
         bool | None, Option("--integer/--fake-quant", help="The arithmetic; integer where the target has kernels.")
     ] = None,
+    target: TargetName = None,
     report: ReportPath = None,
     device: Device = None,
     loading: ModelOptions,
     reading: DataOptions,
 ) -> None:
     """Measure accuracy, and the error against float."""
-    _check_report(report)
+    check_report(report)
     graphs = [loading.load(each) for each in (model, reference) if each]
     samples = reading.open(data, *graphs, labels=labels or True, classes=classes)
-    result = jg.evaluate(graphs[0], samples, reference=graphs[1] if reference else None, integer=integer, device=device)
-    print(result.to_text())
+    with bar("Compiling and running"):
+        result = jg.evaluate(
+            graphs[0],
+            samples.spread(reading.samples) if reading.samples else samples,
+            reference=graphs[1] if reference else None,
+            measure=measure,
+            output=output_name,
+            integer=integer,
+            target=target,
+            device=device,
+        )
+    print(with_option_names(result.to_text()))
     if not (result.scores or result.remarks or reference):
-        print("\nThe data has no labels. Add --labels for accuracy, or --reference for the error against float.")
-    _write_report(report, model, result)
+        accuracy = "--labels for accuracy, or " if result.measure == "top-1" else ""
+        print(f"\nThere is nothing to compare with. Add {accuracy}--reference for the error against float.")
+    write_report(report, model, result)
 
 
 @with_groups
@@ -134,6 +116,7 @@ def sensitivity(
     model: Model,
     data: Data,
     recipe: RecipeName = "w8a8-fast",
+    target: TargetName = None,
     exact: Annotated[bool, Option("--exact", help="Quantize one tensor at a time, which is much slower.")] = False,
     top: Annotated[int, Option(metavar="N", min=1, help="How many rows to print.")] = 20,
     report: ReportPath = None,
@@ -142,77 +125,60 @@ def sensitivity(
     reading: DataOptions,
 ) -> None:
     """Rank tensors by the error that quantizing them causes."""
-    _check_report(report)
+    check_report(report)
     chosen = jg.Recipe.of(recipe)
+    if target:
+        chosen = chosen.replace(target=target)
     graph = loading.load(model)
-    result = jg.sensitivity(graph, reading.open(data, graph), recipe=chosen, exact=exact, device=device)
-    print(result.to_text(top))
-    _write_report(report, model, result)
+    samples = reading.open(data, graph)
+    samples = samples.spread(reading.calibration_count(samples))
+    with bar("Measuring each tensor's error"):
+        result = jg.sensitivity(graph, samples, recipe=chosen, exact=exact, device=device)
+    print(with_option_names(result.to_text(top)))
+    write_report(report, model, result)
 
 
-def demo(
-    context: Context,
-    folder: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="Where to write.")] = Path("jgraph-demo"),
+@with_groups
+def convert(
+    *, model: Model, output: Output, target: TargetName = None, writing: FileOptions, loading: ModelOptions
 ) -> None:
-    """Train, quantize and export a small CNN. No download."""
-    from jgraph.cli.digits import write_example
+    """Write a model in another format, without quantizing it."""
+    from jgraph.formats import check_destination
 
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise FileError(f"cannot make the folder {str(folder)!r}: {error.strerror}.") from error
-    model, train, test = write_example(folder)
-    output, report = folder / "digits.int8.onnx", folder / "report.html"
-    print(f"Trained a Flax CNN on scikit-learn's digits, and saved it as {printable(model)}. Now running\n")
-    arguments = list(
-        map(str, ["quantize", model, "--data", train, "--validation", test, "-o", output, "--report", report])
-    )
-    print(f"  jgraph {printable(shlex.join(arguments))}\n")
-    context.find_root().command.main(arguments, standalone_mode=False)
+    check_destination(output, model, target=target)
+    options = writing.for_file(output)
+    graph = loading.load(model)
+    with bar(f"Writing {output.name}"):
+        jg.save(graph, output, target=target, shapes=writing.shapes(output, graph), **options)
+    print(f"Wrote {printable(output)}: {Bytes(output.stat().st_size)}.")
 
 
-def _first(data: "Batches", samples: int) -> list["Batch"]:
-    return list(takewhile(lambda batch: batch.start < samples, data))
+def quantization_text(graph: "Graph") -> str:
+    """What the quantizer did to a graph, with the layers that it left in float gathered by their reasons."""
+    assert graph.report is not None
+    text = "\n".join(printable(with_option_names(note)) for note in graph.report.notes())
+    layers: dict[str, list[str]] = {}
+    for name, reason in graph.report.float_layers.items():
+        layers.setdefault(reason, []).append(name)
+    rows = sorted(((len(names), names[0], reason) for reason, names in layers.items()), key=lambda row: -row[0])
+    table = Table("Left wholly or partly in float", ("layers", "the first", "why"), rows)
+    return f"{text}\n\n{table.to_text(LISTED_REASONS)}" if rows else text
 
 
-def _check_export(quantized: "Graph", output: Path, samples: list["Batch"], graph: "Graph") -> Any:
-    from jgraph.analysis import check_export
-
-    try:
-        checked = check_export(quantized, output, samples, reference=graph)
-    except jg.Error as error:
-        raise FileError(f"'{output}' is written, but its check failed (--no-check skips that): {error}") from error
-    distances, in_float, _ = checked.tables()
-    print("", *map(printable, checked.notes()), sep="\n")
-    known = quantized.report.float_layers if quantized.report else {}
-    unexpected = replace(in_float, title="Also in float", rows=[row for row in in_float.rows if row[0] not in known])
-    for table, matters in ((distances, not checked.exact), (unexpected, unexpected.rows)):
-        if matters:
-            print(f"\n{table.to_text(SUMMARY_ROWS)}")
-    return checked
+def _count_ops(graph: "Graph") -> Counter[str]:
+    """Also those in the bodies of If, Loop and Scan."""
+    bodies = (body for node in graph.nodes for body in node.op.subgraphs)
+    return sum(map(_count_ops, bodies), Counter(node.op.name for node in graph.nodes))
 
 
-def _print_summary(graph: "Graph") -> None:
-    if report := graph.report:
-        print(*map(printable, report.notes()), sep="\n")
-        if report.float_layers:
-            table = Table("Left wholly or partly in float", ("layer", "why"), list(report.float_layers.items()))
-            print(f"\n{table.to_text(SUMMARY_ROWS)}")
-
-
-def _sizes(quantized: "Graph", output: Path, graph: "Graph", model: Path) -> str:
-    """Large models keep their weights beside the file, so a file counts as no less than its constants."""
-    after = max(output.stat().st_size, quantized.nbytes)
-    before = max(model.stat().st_size if model.is_file() else 1, graph.nbytes)
-    return f"{Bytes(after)}, {after / before:.2f}× the {Bytes(before)} of the original"
-
-
-def _check_report(report: Path | None) -> None:
-    if report:
-        jg.display.html.check_page_path(report)
-
-
-def _write_report(report: Path | None, subject: str | Path, *values: Any) -> None:
-    if report:
-        jg.display.save_html(report, *filter(None, values), title=Path(subject).name)
-        print(f"Wrote {printable(report)}.")
+def _ends(graph: "Graph") -> Table:
+    rows = []
+    for kind, names in (("input", graph.inputs), ("output", graph.outputs)):
+        for label, group in like_names(names).items():
+            descriptors = [graph.descriptors[name] for name in group]
+            if len(set(map(str, descriptors))) > 1 or len(group) == 1:
+                rows += [(kind, name, str(found), found.quantization) for name, found in zip(group, descriptors)]
+            else:
+                rows.append((kind, f"{label} ({len(group)})", str(descriptors[0]), None))
+    width = 4 if any(row[3] for row in rows) else 3
+    return Table("Inputs and outputs", ("end", "name", "type", "codes")[:width], [row[:width] for row in rows])

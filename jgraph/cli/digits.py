@@ -12,30 +12,34 @@ import jgraph as jg
 from jgraph.errors import require
 from jgraph.progress import track
 
-STEPS = 300
-BATCH_SIZE = 64
+STEPS = 200
+BATCH_SIZE = 32
+CALIBRATION_SAMPLES = 256
 TEST_SAMPLES = 500
 
 
 class DigitsNet(nn.Module):
     @nn.compact
     def __call__(self, image: jax.Array) -> jax.Array:
-        x = nn.relu(nn.Conv(16, (3, 3), name="conv1")(image))
-        x = nn.relu(nn.Conv(32, (3, 3), strides=2, name="conv2")(x))
+        # With fewer channels, a runtime spends its time on calls, and integers gain nothing.
+        x = nn.relu(nn.Conv(64, (3, 3), name="conv1")(image))
+        x = nn.relu(nn.Conv(64, (3, 3), name="conv2")(x))
+        x = nn.relu(nn.Conv(128, (3, 3), strides=2, name="conv3")(x))
         x = nn.relu(nn.Dense(128, name="hidden")(x.reshape(x.shape[0], -1)))
         return nn.Dense(10, name="logits")(x)
 
 
 def write_example(folder: Path) -> tuple[Path, Path, Path]:
-    """Trains the model, and writes it in float, its training images, and labelled images that it never saw."""
+    """Trains the model, and writes it in float, some training images, and labelled images that it never saw."""
     digits = require("sklearn.datasets", "The demo", "scikit-learn").load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
-    images, labels = digits.images[order, ..., None].astype(np.float32) / 16, digits.target[order]
+    images = digits.images[order, ..., None].astype(np.float32) / 16
+    labels = digits.target[order]
     weights = _train(images[TEST_SAMPLES:], labels[TEST_SAMPLES:])
     graph = jg.trace(DigitsNet(), images[:2], params=weights)
     paths = folder / "digits.onnx", folder / "train.npy", folder / "test.npz"
     jg.save(graph, paths[0])
-    np.save(paths[1], images[TEST_SAMPLES:])
+    np.save(paths[1], images[-CALIBRATION_SAMPLES:])
     np.savez(paths[2], images[:TEST_SAMPLES], labels[:TEST_SAMPLES])
     return paths
 
@@ -43,7 +47,7 @@ def write_example(folder: Path) -> tuple[Path, Path, Path]:
 def _train(images: np.ndarray, labels: np.ndarray) -> Any:
     model = DigitsNet()
     weights = jax.jit(model.init)(jax.random.key(0), images[:1])
-    optimizer = optax.adam(optax.cosine_decay_schedule(5e-3, STEPS))
+    optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, STEPS))
 
     def loss(weights: Any, x: jax.Array, y: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(model.apply(weights, x), y).mean()

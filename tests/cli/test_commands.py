@@ -4,15 +4,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
 import jgraph as jg
 from jgraph import cli
-from jgraph.cli.options import DataOptions
+from jgraph.cli.options import ImageOptions
 from jgraph.data import Preprocessing
 from jgraph.layers import Conv, Dense, Flatten, Relu
+from tests.data.models import write_tokenizer
 from tests.support import run_ort, sqnr
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (16, 8, 8, 3), np.uint8)
@@ -50,9 +53,10 @@ def test_quantize_then_inspect_and_evaluate(jgraph):
     summary = jgraph("quantize model.onnx --data photos --normalize 0..1 -o int8.onnx --report report.html")
     measured = sqnr(run_ort("model.onnx", X), run_ort("int8.onnx", X))
     assert measured > 25
-    assert float(re.search(r"SQNR of .* ([\d.]+) dB", summary)[1]) == pytest.approx(measured, abs=0.1)
+    assert float(re.search(r"SQNR\s+([\d.]+)\s+dB", summary)[1]) == pytest.approx(measured, abs=0.1)
     assert "ONNX Runtime" in summary
     assert "Wrote int8.onnx" in summary
+    assert len(summary.splitlines()) <= 20
     assert "<script>" not in Path("report.html").read_text(encoding="utf-8")
     assert "Recipe w8a8" in jgraph("inspect int8.onnx")
     assert r"[red]<script>\x1b[2J" in jgraph("inspect int8.onnx --nodes --diagram graph.dot")
@@ -65,7 +69,7 @@ def test_quantize_then_inspect_and_evaluate(jgraph):
 
 
 def test_a_weight_only_recipe_needs_no_data(jgraph):
-    jgraph("quantize model.onnx --recipe w8 -o small.safetensors")
+    assert jgraph("quantize model.onnx --recipe w8 -o small.safetensors").startswith("Not checked")
     assert jg.load("small.safetensors").weights[NAME].codes.dtype == np.int8
 
 
@@ -78,7 +82,62 @@ def test_demo(jgraph):
     images, labels = np.load("demo/test.npz").values()
     accuracy = np.mean(run_ort("demo/digits.int8.onnx", images).argmax(1) == labels)
     assert accuracy > 0.96
-    assert re.search(rf"top-1 +{accuracy:.2%}", summary)
+    assert f"Top-1 {accuracy:.1%}" in summary
+    assert jg.evaluate(jg.load("demo/digits.int8.tflite"), "demo/test.npz").top1 > 0.96
+
+
+def test_a_ruined_model_is_written_only_on_request(jgraph):
+    first, second = np.ones((2, 8, 8), np.float32) * np.eye(8, dtype=np.float32)
+    first[0, 0], second[0, 0] = 5000, 0  # One huge channel, which nothing reads, sets the range of all.
+    x = X[:, 0, :, 0] - 0.5
+    jg.save(jg.trace(lambda x: jax.nn.relu(x @ first) @ second, x[:1]), "wide.onnx")
+    np.save("wide.npy", x)
+    line = "quantize wide.onnx --data wide.npy --recipe w8a8-fast -o out.onnx"
+    error = jgraph(line, status=1)
+    assert "--allow-ruined" in error
+    assert "--recipe w8a8" in error
+    assert not Path("out.onnx").exists()
+    assert jgraph(f"{line} --allow-ruined --no-check").startswith("Do not ship")
+    assert Path("out.onnx").exists()
+
+
+def test_a_result_under_the_floor_is_named(jgraph):
+    summary = jgraph("quantize model.onnx --data x.npy --recipe w8a8-fast --floor 70 --no-check -o out.onnx")
+    assert summary.startswith("Test it before you ship")
+    assert "floor of 70 dB" in " ".join(summary.split())
+
+
+def test_the_suffix_chooses_the_target(jgraph):
+    summary = jgraph("quantize model.onnx --data x.npy --recipe w8a8-fast -o out.cc")
+    assert "litert-micro" in summary
+    assert "Peak activations" in summary
+    assert "for litert." in jgraph("quantize model.onnx --data x.npy --recipe w8a8-fast --integer-ends -o out.tflite")
+    written = jg.load("out.tflite")
+    assert written.descriptor(written.inputs[0]).dtype == np.int8
+    scores = jgraph("evaluate out.tflite --data x.npy --reference model.onnx --target litert-micro")
+    assert "arithmetic of litert-micro" in scores
+    assert float(re.search(r"SQNR of .* ([\d.]+) dB", scores)[1]) > 25
+
+
+def test_converting_with_an_opset_and_fixed_sizes(jgraph, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    jgraph(f"convert ~/model.onnx --output=~/fixed.onnx --opset 17 --fix-shape {GRAPH.inputs[0]}=2,8,8,3")
+    model = onnx.load("fixed.onnx")
+    assert model.opset_import[0].version == 17
+    assert model.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 2
+
+
+def test_a_language_model_from_text(jgraph):
+    rng, words = np.random.default_rng(0), [f"w{number}" for number in range(40)]
+    table, head = rng.normal(size=(40, 32)).astype(np.float32), rng.normal(size=(32, 40)).astype(np.float32) / 6
+    builder = jg.GraphBuilder()
+    ids = builder.input("input_ids", jg.Descriptor((1, 4), np.int64, ("N", "T")))
+    jg.save(builder.build([builder.add(jg.ops.MatMul(), builder.add(jg.ops.Gather(0), table, ids), head)]), "lm.onnx")
+    write_tokenizer(Path(), words)
+    Path("text.txt").write_text(" ".join(rng.choice(words, 800)))
+    summary = jgraph("quantize lm.onnx --recipe w8 --data text.txt --tokenizer tokenizer.json --length 8 -o out.onnx")
+    assert "Perplexity" in summary
+    assert "68 unseen samples" in " ".join(summary.split())  # Of 100 passages, 32 calibrate.
 
 
 @pytest.mark.parametrize(
@@ -86,7 +145,14 @@ def test_demo(jgraph):
     [
         ("quantize model.onnx --data x.npy -o model.onnx", "model.onnx"),
         ("quantize model.onnx --data x.npy -o missing/out.onnx", "missing"),
-        ("quantize model.onnx --data x.npy -o out.tflite", ".onnx"),
+        ("quantize model.onnx --data x.npy -o out.pt", ".onnx"),
+        ("quantize model.onnx --data x.npy -o out.onnx --target litert", ".tflite"),
+        ("quantize model.onnx --data x.npy -o out.onnx --target phone", "litert"),
+        ("quantize model.onnx --data x.npy -o out.onnx --float-ends", "--float-ends is for .tflite"),
+        ("quantize model.onnx --data x.npy -o out.onnx --fix-shape y=1,2", "--fix-shape names 'y'"),
+        ("quantize model.onnx --data x.npy -o out.onnx --tokenizer t.json", "--tokenizer is for a text file"),
+        ("quantize model.onnx --data photos/labels.csv -o out.onnx", "with --tokenizer"),
+        ("inspect model.onnx --cut-at nowhere", "--cut-at names"),
         ("quantize model.onnx --data x.npy -o out.onnx --report model.onnx", "model.onnx"),
         ("quantize model.onnx --data x.npy -o out.onnx --report x.npy", "x.npy"),
         ("quantize model.onnx --data x.npy -o out.onnx --report out.onnx", "out.onnx"),
@@ -115,8 +181,8 @@ def test_mistakes_are_refused_before_the_work_and_change_nothing(line, message, 
 
 def test_image_options_go_over_the_models_own():
     stored = jg.GraphBuilder(metadata=Preprocessing.imagenet(resize=256).to_metadata())
-    assert DataOptions(resize=227).preprocessing(stored) == Preprocessing.imagenet(resize=227)
-    options = DataOptions(normalize="-1..1", stretch=True, size="4x6", color="bgr")
+    assert ImageOptions(resize=227).preprocessing(stored) == Preprocessing.imagenet(resize=227)
+    options = ImageOptions(normalize="-1..1", stretch=True, size="4x6", color="bgr")
     assert options.preprocessing(stored) == Preprocessing((4, 6), mean=0.5, std=0.5, stretch=True, color="bgr")
 
 
@@ -130,6 +196,9 @@ def test_help_does_not_import_jax():
 def test_a_second_run_finds_its_program_compiled():
     program = [sys.executable, "-m", "jgraph.cli", "evaluate", "model.onnx", "--data", "x.npy"]
     settings = cache_in("cache") | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "JAX_LOG_COMPILES": "1"}
+    # What a full disk leaves behind: a program that is cut short, and no file with the time of its use.
+    Path("cache/jgraph").mkdir(parents=True)
+    Path("cache/jgraph/jit_whole-0123-cache").write_bytes(b"cut")
     logs = [subprocess.run(program, capture_output=True, text=True, check=True, env=settings).stderr for _ in range(2)]
     assert ["compilation cache hit" in log for log in logs] == [False, True]
 
