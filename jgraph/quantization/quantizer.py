@@ -1,85 +1,110 @@
-"""The quantizer: a chain of steps from a float graph to a plan, and from that to a quantized graph."""
+"""`jg.quantize`: prepares a plan, runs the steps on it, and turns it into a checked graph."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
-from typing import Any
 
 from jax.sharding import Mesh
 
+from jgraph.backends.devices import DeviceLike
+from jgraph.data import Data
+from jgraph.errors import AccuracyWarning
 from jgraph.ir import Graph
-from jgraph.quantization.calibration.measurement import Survey, with_ranges
-from jgraph.quantization.calibration.samples import Samples
+from jgraph.passes.host import split_at_host
+from jgraph.quantization.calibration.choosing import with_ranges
+from jgraph.quantization.calibration.measurements import Measurements
 from jgraph.quantization.emission.emitter import to_graph
-from jgraph.quantization.equalization import equalizer as equalization
 from jgraph.quantization.placement.placer import place, unlike_joins
 from jgraph.quantization.plan import Plan
-from jgraph.quantization.precision.error_estimates import WEIGHED_SAMPLES, estimate_errors
-from jgraph.quantization.precision.repair import check
-from jgraph.quantization.precision.sparing import spare, spares_narrow_weights
+from jgraph.quantization.precision.checking import checked_graph
+from jgraph.quantization.precision.sparing import widen_weights
 from jgraph.quantization.preparation import prepare
+from jgraph.quantization.ranges import Range
 from jgraph.quantization.recipe import Recipe
-from jgraph.quantization.weights.quantizing import compensable_layers, quantize_weights
-from jgraph.quantization.weights.refinement import refine
+from jgraph.quantization.steps import STEPS, Step, run_steps
+from jgraph.quantization.weights.quantizing import quantize_weights
+from jgraph.targets import Target, target_name
 
 RecipeLike = Recipe | str | PathLike[str]
 
 
 def quantize(
     graph: Graph,
-    data: Any = None,
+    data: Data | Measurements | None = None,
     recipe: RecipeLike = "w8a8",
     *,
-    ranges: Mapping[str, Any] | None = None,
-    device: Any = None,
+    target: Target | str | None = None,
+    ranges: Mapping[str, Range] | None = None,
+    device: DeviceLike = None,
     mesh: Mesh | None = None,
 ) -> Graph:
-    """Quantizes a float graph. The result's `report` says what was done, and what stayed in float and why.
+    """Quantizes a float graph. With data, it checks the result, and by default repairs it up to the recipe's floor.
 
     Args:
         graph: The float graph.
-        data: Calibration samples, in any form that `jgraph.data` takes. Without them, weights round to the nearest
-            code, and `ranges` must cover every activation that the recipe quantizes ahead of time.
+        data: Calibration samples in any form that `jgraph.data` takes, or `jg.Measurements` of them. Without them,
+            weights round to the nearest code, nothing is checked, and `ranges` must cover every activation that the
+            recipe quantizes ahead of time.
         recipe: A preset's name, a `Recipe`, or a TOML file.
+        target: The runtime to plan for. By default it is the recipe's, or else the one that the graph was read for.
         ranges: Ranges by tensor name, which win over measured ones.
         device: Where to run.
         mesh: Devices to split each batch across.
+
+    Returns:
+        The quantized graph. Its `report` says what was done, what stayed in float and why, and how good each output is.
+
+    Raises:
+        DataError: If the data does not fit the graph, gives NaN, or never varies.
+        RecipeError: If the recipe is invalid, or an activation has no range.
+        UnsupportedError: If the target cannot run the graph or the recipe.
+
+    Warns:
+        AccuracyWarning: If an output is ruined: under 6 dB against its spread, or not finite.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 8)) << jg.layers.Dense(4, name="fc")).build()
+        >>> quantized = jg.quantize(graph, np.random.default_rng(0).normal(size=(64, 8)))
+        >>> quantized.weights["fc"].codes.dtype.name, quantized.report.check.outputs[0].verdict
+        ('int8', 'ok')
     """
-    plan = prepare(graph, Recipe.of(recipe), ranges)
+    chosen = choose_recipe(graph, recipe, target)
     if data is None:
-        return to_graph(plan_without_data(plan))
-    return to_graph(plan_with_data(plan, Samples.of(graph, data, device, mesh)))
+        return to_graph(plan_without_data(prepare(graph, chosen, ranges)))
+    quantized = quantize_with_steps(Measurements.of(graph, data, device, mesh), chosen, ranges)
+    assert quantized.report is not None
+    if ruined := quantized.report.ruined:
+        advice = "" if chosen.repair else " The recipe w8a8 repairs this."
+        warnings.warn(f"Quantizing ruined the model. {ruined[0]}{advice}", AccuracyWarning, stacklevel=2)
+    return quantized
+
+
+def choose_recipe(graph: Graph, recipe: RecipeLike, target: Target | str | None) -> Recipe:
+    """The recipe for the target that was passed; or else for its own, if it names one; or else for the graph's."""
+    chosen = Recipe.of(recipe)
+    if target is None and "target" not in chosen.changes() and isinstance(graph, Graph):
+        target = target_name(graph)
+    return chosen if target in (None, chosen.target) else chosen.replace(target=target)
+
+
+def quantize_with_steps(
+    measurements: Measurements,
+    recipe: Recipe,
+    ranges: Mapping[str, Range] | None = None,
+    steps: Mapping[str, Step] = STEPS,
+) -> Graph:
+    """The measurements' graph after these steps, checked. Ops that run on the host stay as they are."""
+    plan = run_steps(prepare(measurements.traceable, recipe, ranges), measurements, steps)
+    quantized = checked_graph(plan, measurements)
+    measurements.checked = None  # The user's measurements need not keep this plan's weights alive.
+    split = split_at_host(measurements.graph)
+    return split.with_head(quantized) if split else quantized
 
 
 def plan_without_data(plan: Plan) -> Plan:
     """Finishes a prepared plan from the user's ranges alone. Static ranges ask for every layer, as in Arm NN."""
     plan = replace(plan, everywhere=plan.everywhere or plan.given.is_static)
     plan = place(replace(plan, excluded=unlike_joins(plan, plan.given)))
-    return quantize_weights(spare(with_ranges(plan, {})))
-
-
-def plan_with_data(plan: Plan, samples: Samples) -> Plan:
-    """Finishes a prepared plan."""
-    by_error = spares_narrow_weights(plan)
-    fitted, held_out = samples.split() if plan.recipe.repair or by_error else (samples, None)
-    plan, survey = plan_activations(plan, fitted)
-    moments = survey.moments(plan, fitted)
-    if by_error:
-        plan = quantize_weights(plan, moments)
-    plan = spare(plan, estimate_errors(plan, (held_out or fitted).head(WEIGHED_SAMPLES)) if by_error else None)
-    plan = refine(quantize_weights(plan, moments), fitted)
-    return survey.widen(check(plan, survey, held_out), held_out) if held_out else plan
-
-
-def plan_activations(plan: Plan, samples: Samples) -> tuple[Plan, Survey]:
-    """The plan placed, equalized and with its ranges, and the survey that measured it."""
-    plan = place(plan)
-    channels = equalization.map_channels(plan) if plan.recipe.equalize else None
-    axes = equalization.channel_axes(plan, channels) if channels else {}
-    survey = Survey(plan, samples, axes, compensable_layers(plan))
-    if axes or plan.everywhere:
-        extremes = survey.extremes(samples)
-        spans = {name: (found[0, 0].min(), found[0, 1].max()) for name, found in extremes.items()}
-        plan = place(replace(plan, excluded=unlike_joins(plan, spans | dict(plan.given))))
-        plan = equalization.equalize(plan, channels, extremes) if channels else plan
-    return survey.ranges(plan, samples), survey
+    return quantize_weights(widen_weights(with_ranges(plan, {}), None))

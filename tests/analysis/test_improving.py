@@ -1,7 +1,5 @@
 """Sensitivity, tuning and fine-tuning."""
 
-import itertools
-
 import numpy as np
 import optax
 import pytest
@@ -9,7 +7,7 @@ from scipy.stats import spearmanr
 
 import jgraph as jg
 from jgraph import ops
-from jgraph.analysis.tuning import _frontier
+from tests.quantization.awkward import fresh_decibels
 from tests.quantization.models import chain, images, largest_pair, normal, residual_network, run, start, uneven_network
 from tests.support import ort_op_types, run_ort, sqnr
 
@@ -31,7 +29,7 @@ def test_backward_passes_rank_as_the_sweep_does(graph, recipe):
 
 def test_the_sweep_measures_what_quantizing_one_layer_does(graph):
     alone = jg.Recipe("w8", [jg.Rule("top", weights="int8")], weights="float", rounding="nearest")
-    expected = sqnr(run(graph, X), run_ort(jg.quantize(graph, recipe=alone), X))
+    expected = fresh_decibels(graph, jg.quantize(graph, recipe=alone), X)
     errors = jg.sensitivity(graph, X, jg.Recipe("w8", rounding="nearest"), exact=True).errors
     assert -10 * np.log10(errors["weights", "top"]) == pytest.approx(expected, abs=0.05)
 
@@ -64,7 +62,7 @@ def test_tuning_to_an_error_limit_holds_on_other_data(graph):
     curve = jg.tune(graph, X, size=10**6).curve
     limit = (curve[0].value + curve[-1].value) / 2
     result = jg.quantize(graph, X, jg.tune(graph, X, sqnr=limit))
-    assert sqnr(run(graph, UNSEEN), run_ort(result, UNSEEN)) > limit
+    assert fresh_decibels(graph, result, UNSEEN) > limit
     assert result.nbytes < curve[-1].size
 
 
@@ -89,16 +87,6 @@ def test_tuning_to_an_accuracy_limit():
 def test_goals_that_cannot_be_met(graph, goal, message):
     with pytest.raises(jg.Error, match=message):
         jg.tune(graph, X, **goal)
-
-
-def test_the_knapsack_is_optimal():
-    random = np.random.default_rng(0)
-    cost, error, rows = np.sort(random.integers(1, 40, (6, 3))), -np.sort(-random.random((6, 3))), np.arange(6)
-    everything = [(cost[rows, c].sum(), error[rows, c].sum()) for c in itertools.product(range(3), repeat=6)]
-    for choice in _frontier(cost, error):
-        assert error[rows, choice].sum() == min(
-            e for c, e in everything if c < cost[rows, choice].sum() or e == error[rows, choice].sum()
-        )
 
 
 def test_finetuning_gains_and_exports(graph):

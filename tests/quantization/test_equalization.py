@@ -3,9 +3,9 @@ import pytest
 
 import jgraph as jg
 from jgraph import ops
-from jgraph.quantization.calibration.samples import Samples
+from jgraph.quantization import Measurements
 from jgraph.quantization.preparation import prepare
-from jgraph.quantization.quantizer import plan_activations
+from jgraph.quantization.steps import ACTIVATION_STEPS, run_steps
 from tests.quantization.models import chain, normal, run, start, uneven_network
 from tests.support import ort_op_types, run_ort, sqnr
 
@@ -14,7 +14,7 @@ GAINS = np.geomspace(0.03, 3, 8).astype(np.float32)
 
 
 def equalized(graph, x):
-    plan = plan_activations(prepare(graph, jg.Recipe(), None), Samples.of(graph, x))[0]
+    plan = run_steps(prepare(graph, jg.Recipe(), None), Measurements(graph, x), ACTIVATION_STEPS)
     # Far beyond the calibration data, where a clamp that was moved would show.
     assert sqnr(run(graph, 5 * x), run(plan.graph, 5 * x)) > 100
     return {item.origin for item in plan.rescaled.values()}

@@ -75,7 +75,7 @@ def test_asymmetric_channels_run(weights):
 @pytest.mark.parametrize("recipe", ["w8a8", "w8a8-dynamic"])
 def test_sums_do_not_saturate(recipe):
     graph, x = chain((None, 2, 64), (ops.MatMul(), np.ones((64, 4), np.float32))), np.ones((4, 2, 64), np.float32)
-    quantized = jg.quantize(graph, x, recipe)
+    quantized = jg.quantize(graph, np.concatenate([x, 0 * x]), recipe)
     # x86 without VNNI adds each pair of products in int16.
     assert 2 * 255 * np.abs(quantized.weights["n0"].codes.astype(int)).max() < 2**15
     for y in both(quantized, x):

@@ -7,11 +7,13 @@ from jax.sharding import Mesh
 
 from jgraph.ir import Graph
 from jgraph.quantization.calibration.histogram import Histogram
+from jgraph.quantization.calibration.measurements import traceable_part
 from jgraph.quantization.calibration.observers import choose_range
 from jgraph.quantization.calibration.probing import Prober
 from jgraph.quantization.calibration.samples import Samples
-from jgraph.quantization.calibration.statistics import add_reading, histogram_probes
+from jgraph.quantization.calibration.statistics import VALUES_PER_SAMPLE, add_reading, histogram_probes
 from jgraph.quantization.placement.flow import activations, forwarding, response
+from jgraph.quantization.preparation import weight_names
 from jgraph.quantization.ranges import Ranges
 from jgraph.quantization.recipe import Recipe
 
@@ -38,10 +40,12 @@ def calibrate(
         mesh: Devices to split each batch across.
     """
     settings = Recipe(observer=observer, percentile=percentile)
+    graph = traceable_part(graph)
     tensors = activations(graph)
     forwarded, constants = forwarding(graph, tensors)
     samples = Samples.of(graph, data, device, mesh)
-    probes = histogram_probes(graph, {name: observer for name in tensors if name not in forwarded}, {})
+    values = 0 if observer == "minmax" else VALUES_PER_SAMPLE
+    probes = histogram_probes(graph, {name: values for name in tensors if name not in forwarded}, {})
     histograms = {probe: Histogram() for probe in probes}
     for reading in Prober(graph, samples, probes).read(samples, "Calibrating"):
         for probe, histogram in histograms.items():
@@ -52,5 +56,5 @@ def calibrate(
         # Only a mask can be infinite here, and it has no range.
         if not (histogram.low == -math.inf or histogram.high == math.inf)
     } | constants
-    ranges = Ranges(measured, dict.fromkeys(measured, observer), forwarded)
+    ranges = Ranges(measured, dict.fromkeys(measured, settings.observer_name), forwarded, weights=weight_names(graph))
     return ranges if refine is None else refine.widened(ranges)

@@ -9,6 +9,7 @@ from jgraph import ops
 from jgraph.ir import Graph, Node
 from jgraph.passes.fold_affine import output_channel_axis
 from jgraph.quantization.calibration.probing import Probe
+from jgraph.quantization.plan import Plan
 
 # Wider inputs are cut into blocks of channels that are taken to be uncorrelated, since the cost grows with the cube.
 WIDEST_BLOCK = 1152
@@ -120,3 +121,19 @@ class Moments:
             total += term
         self._sums, self._pending = self._sums or terms, []
         self.count += parts[0].shape[1]
+
+
+def rounding_error(plan: Plan, tensor: str, rows: np.ndarray) -> np.ndarray:
+    """The sum over [item, row] of what rounding adds to a site's values.
+
+    It is not always near zero: the many small values in the dip of a SiLU may all round up. Clipping is left out, since
+    it hits few values and says little of the rest.
+    """
+    scale, zero_point = plan.parameters(tensor)
+    format = plan.sites[tensor].format
+    if format.is_float:
+        return np.zeros_like(rows[:1, :1])
+    least, greatest = (np.float32(end - int(zero_point)) for end in format.bounds)
+    # Rounding the zero point may cut off part of a small negative side, and that is no rare event.
+    steps = np.clip(rows / scale, least - (1 if least > -8 else 0), greatest)
+    return (np.maximum(np.rint(steps), least) - steps).sum((0, 1), keepdims=True) * scale

@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import backends, ops
-from jgraph.data import Batch
 from jgraph.errors import DataError
 from jgraph.ir import Graph
 from jgraph.ir.inference import Spec, infer
 from jgraph.numerics import min_max
 from jgraph.numerics.arrays import Array, is_float
 from jgraph.passes.masks import masked_tensors
-from jgraph.quantization.calibration.samples import Samples
+from jgraph.quantization.calibration.samples import Piece, Samples
 from jgraph.quantization.placement.flow import activations
 from jgraph.quantization.precision.cost import total_work
 
@@ -52,18 +51,18 @@ class Reading:
         extremes: For each watched tensor, [item, channel, 2].
         positions: How many positions each of those extremes covers.
         rows: For each probe that takes any, [item, row, tap, channel].
-        heeded: For each of those probes whose rows are tokens, which [item, row] count: all but most padding.
+        counted: For each of those probes whose rows are tokens, which [item, row] count: all but most padding.
     """
 
-    batch: Batch
+    batch: Piece
     outputs: dict[str, np.ndarray]
     extremes: dict[str, np.ndarray]
     positions: dict[str, int]
     rows: dict[Probe, np.ndarray]
-    heeded: dict[Probe, np.ndarray]
+    counted: dict[Probe, np.ndarray]
 
     def without_padding(self, probe: Probe, rows: np.ndarray) -> np.ndarray:
-        return rows[self.heeded[probe]][None] if probe in self.heeded else rows
+        return rows[self.counted[probe]][None] if probe in self.counted else rows
 
 
 class Prober:
@@ -103,7 +102,7 @@ class Prober:
         return samples.map(lambda batch: self.read_batch(samples, batch, params, only), description)
 
     def read_batch(
-        self, samples: Samples, batch: Batch, params: Any = None, only: Collection[Probe] | None = None
+        self, samples: Samples, batch: Piece, params: Any = None, only: Collection[Probe] | None = None
     ) -> Reading:
         """A reading with the graph's own parameters or those of one like it, and the rows of all probes or `only`."""
         picks = [self._pick(probe, batch) for probe in self.probes]
@@ -113,43 +112,45 @@ class Prober:
         # A token that no other attends to is padding, whatever the convention of the model's mask.
         attention = extremes.get(self._attention.tensor) if self._attention else None
         tokens = None if attention is None else np.asarray(attention)[..., 1] > 0
-        rows, heeded = {}, {}
+        rows, counted = {}, {}
         for probe, pick, values in zip(self.probes, picks, taken):
             if only is None or probe in only:
                 values = np.asarray(values).reshape(*pick.shape, values.shape[-1])
                 rows[probe] = batch.trim(values * (pick >= 0)[..., None] if pick.min() < 0 else values)
-                if tokens is not None and (found := self._heeded(probe, batch, pick, tokens)) is not None:
-                    heeded[probe] = found
+                if tokens is not None and (found := self._counted(probe, batch, pick, tokens)) is not None:
+                    counted[probe] = found
         reading = Reading(
             batch,
             {name: batch.trim(np.asarray(value)) for name, value in outputs.items()},
             {name: batch.trim(np.asarray(value)) for name, value in extremes.items()},
             {name: marker.shape[0] for name, marker in positions.items()},
             rows,
-            heeded,
+            counted,
         )
         self._check_finite(samples, reading)
         return reading
 
-    def _pick(self, probe: Probe, batch: Batch) -> np.ndarray:
+    def _pick(self, probe: Probe, batch: Piece) -> np.ndarray:
         """Positions as [item, row, tap], with -1 for padding. They depend on a sample's number, not on its batch."""
         shape = self._shape(probe, batch)
         items, *sizes = [size for index, size in enumerate(shape) if index != probe.axis] or [1]
         taps = _patches(*probe.conv, shape) if probe.conv else np.arange(math.prod(sizes))[:, None]
         if len(taps) <= probe.rows:
             return np.broadcast_to(taps.astype(np.int32), (items, *taps.shape))
-        draws = (batch.start + np.arange(items))[:, None] * probe.rows + np.arange(probe.rows)
+        # A tensor's first axis need not count samples.
+        numbers = np.resize(batch.numbers, items) if items <= _rows(batch) else batch.start + np.arange(items)
+        draws = numbers[:, None] * probe.rows + np.arange(probe.rows)
         return taps[(draws * GOLDEN_RATIO % 1 * len(taps)).astype(int)].astype(np.int32)
 
-    def _heeded(self, probe: Probe, batch: Batch, pick: np.ndarray, tokens: np.ndarray) -> np.ndarray | None:
+    def _counted(self, probe: Probe, batch: Piece, pick: np.ndarray, tokens: np.ndarray) -> np.ndarray | None:
         shape = self._shape(probe, batch)
         if probe.conv or probe.axis != len(shape) - 1 or shape[:-1] not in (tokens.shape, (tokens.size,)):
             return None
-        heeded = batch.trim(np.take_along_axis(tokens.reshape(len(pick), -1), pick[..., 0], 1))
-        numbers = batch.start * pick.shape[1] + np.arange(heeded.size).reshape(heeded.shape)
-        return heeded | (numbers * GOLDEN_RATIO % 1 < KEPT_PADDING) if heeded.any() and not heeded.all() else None
+        counted = batch.trim(np.take_along_axis(tokens.reshape(len(pick), -1), pick[..., 0], 1))
+        numbers = batch.start * pick.shape[1] + np.arange(counted.size).reshape(counted.shape)
+        return counted | (numbers * GOLDEN_RATIO % 1 < KEPT_PADDING) if counted.any() and not counted.all() else None
 
-    def _shape(self, probe: Probe, batch: Batch) -> tuple[int, ...]:
+    def _shape(self, probe: Probe, batch: Piece) -> tuple[int, ...]:
         static = self.program.key.static_inputs
         key = tuple((name, x.shape, x.tobytes() if name in static else None) for name, x in batch.inputs.items())
         return self._shapes(key)[probe.tensor]
@@ -172,15 +173,20 @@ class Prober:
             Prober(self.graph, samples, everything).read_batch(samples, reading.batch)
         name = next(probe.tensor for probe in everything if probe.tensor in broken) if everything else broken[0]
         values = (reading.outputs | reading.extremes)[name]
-        start, size = reading.batch.start, reading.batch.size
-        where = f"one of samples {start} to {start + size - 1}"
-        if size == 1 or len(values) == size:
-            where = f"sample {start + (size > 1 and np.argwhere(self._faults(name, values))[0, 0])}"
+        numbers = reading.batch.numbers
+        if len(values) == len(numbers) > 1:
+            numbers = numbers[np.argwhere(self._faults(name, values))[:1, 0]]
+        where = f"sample {numbers[0]}" if len(numbers) == 1 else f"one of samples {numbers[0]} to {numbers[-1]}"
         kind = "NaN" if np.isnan(values).any() else "an infinite value"
         raise DataError(f"tensor {name!r} has {kind} for {where}, so it has no range. Check the sample and the model.")
 
     def _faults(self, name: str, values: np.ndarray) -> np.ndarray:
         return np.isnan(values) if name in self._masked else ~np.isfinite(values)
+
+
+def _rows(batch: Piece) -> int:
+    """A piece's samples together with the copies that fill it."""
+    return max((len(x) for x in batch.inputs.values() if x.ndim), default=1)
 
 
 def _attention_probe(graph: Graph, masked: set[str]) -> Probe | None:

@@ -17,17 +17,16 @@ RANKS = 2
 SIDES = np.array([[-1], [1]], np.float32)
 
 
-def histogram_probes(graph: Graph, observers: Mapping[str, str], axes: Mapping[str, int]) -> list[Probe]:
-    """The probe that each tensor's observer needs, along the given channel axes. Min-max needs no rows."""
+def histogram_probes(graph: Graph, values: Mapping[str, int], axes: Mapping[str, int]) -> list[Probe]:
+    """Probes that take about so many `values` of each tensor from each sample, along the given channel axes."""
     # A tensor of a convolution's rank is most likely stored with its channels last, and is cheapest to read so.
     convs = [(node.op, graph.descriptors[node.output].ndim) for node in graph.nodes if isinstance(node.op, ops.Conv)]
     likely = {ndim: op.channel_axis % ndim for op, ndim in convs}
     probes = []
-    for tensor, observer in observers.items():
+    for tensor, count in values.items():
         shape = graph.descriptors[tensor].shape or (1,)
         axis = axes.get(tensor, likely.get(len(shape), len(shape) - 1))
-        rows = 0 if observer == "minmax" else math.ceil(VALUES_PER_SAMPLE / max(shape[axis], 1))
-        probes.append(Probe(tensor, axis, rows))
+        probes.append(Probe(tensor, axis, math.ceil(count / max(shape[axis], 1))))
     return probes
 
 

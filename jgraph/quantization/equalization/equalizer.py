@@ -5,80 +5,121 @@ Where nothing before it can take them, as after a transformer's layer norm or GE
 (SmoothQuant; Xiao et al., 2023). The float function does not change.
 """
 
-from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jgraph import ops
 from jgraph.ir import GraphBuilder, Node
 from jgraph.ir.report import Rescaling
+from jgraph.numerics.arrays import along
 from jgraph.numerics.parameters import spread
 from jgraph.passes.fold_affine import output_channel_axis
+from jgraph.quantization.calibration.measurements import Measurements
 from jgraph.quantization.equalization.channels import PINNED, ChannelMap
-from jgraph.quantization.equalization.factors import Reach, choose_powers
+from jgraph.quantization.equalization.factors import ChannelRanges, choose_powers
 from jgraph.quantization.placement.flow import saturations
 from jgraph.quantization.placement.gates import Rescaled, is_gated
 from jgraph.quantization.placement.placer import place
 from jgraph.quantization.plan import Plan
 from jgraph.quantization.recipe import FLOAT
 
-# A rescaling that needs an op of its own must cut its tensor's rounding noise to this share.
-WORTHWHILE = 0.7
+# A tensor's channel axis, and for each channel the power of `FACTOR_STEP` that it is divided by.
+Powers = tuple[int, np.ndarray]
 
 
-def map_channels(plan: Plan) -> ChannelMap:
+@dataclass(frozen=True)
+class Equalize:
+    """The step that rescales a placed plan's graph.
+
+    Attributes:
+        worthwhile: A rescaling that needs an op of its own must cut its tensor's rounding noise to this share.
+            A higher one gains accuracy and costs time.
+        smooth: Whether to add a Mul where no layer before a tensor can take its factors.
+    """
+
+    worthwhile: float = 0.7
+    smooth: bool = True
+
+    def __call__(self, plan: Plan, measurements: Measurements) -> Plan:
+        axes = channel_axes(plan, measurements)
+        if not axes:
+            return plan
+        channels, extremes, limits = _map_channels(plan), measurements.extremes(), saturations(plan.graph)
+        ranges = {
+            name: ChannelRanges.of(np.clip(extremes[name], *limits[name]))
+            for name in axes
+            if measurements.has_channels(name, axes[name])
+        }
+        folded = self._folded(plan, channels, ranges)
+        smoothed: dict[str, Powers] = {}
+        for name, axis in _smoothable(plan, channels).items():
+            if self.smooth and name not in folded and name in ranges and axes[name] == axis:
+                own_numbers = PINNED + 1 + np.arange(plan.graph.descriptors[name].shape[axis])
+                _, powers, noise = choose_powers([(ranges[name], own_numbers)])
+                if noise < self.worthwhile:
+                    smoothed[name] = axis, powers
+        if not folded and not smoothed:
+            return plan
+        result = place(_Rescaler(plan, channels, folded, smoothed).run())
+        count = len(result.rescaled.keys() & _quantized_tensors(result))
+        return result.noting(f"Equalized the channels of {count} activations.")
+
+    def _folded(self, plan: Plan, channels: ChannelMap, ranges: dict[str, ChannelRanges]) -> dict[str, Powers]:
+        """The powers of the tensors whose factors fold into the layers on both sides."""
+        graph = plan.graph
+        powers = np.zeros(channels.count, int)
+        for family in channels.families([name for name in ranges if name in channels.tensors]):
+            ids, chosen, noise = choose_powers([(ranges[name], channels.tensors[name].ids) for name in family])
+            # A sigmoid can read plain codes, but rescaled ones must be scaled back first.
+            costs_an_op = any(isinstance(node.op, ops.Silu) for name in family for node in graph.consumers(name))
+            if noise < self.worthwhile or not costs_an_op:
+                powers[ids] = chosen
+        for node in graph.nodes:
+            if isinstance(node.op, ops.Clip) and node.output in ranges and node.output in channels.tensors:
+                limit = ranges[node.output].largest_powers(node.op.ranges.low, node.op.ranges.high)
+                np.minimum.at(powers, channels.tensors[node.output].ids, limit)
+        tensors = channels.tensors
+        return {name: (found.axis, powers[found.ids]) for name, found in tensors.items() if powers[found.ids].any()}
+
+
+def channel_axes(plan: Plan, measurements: Measurements) -> dict[str, int]:
+    """The quantized tensors that might be rescaled, and their channel axes."""
+    # Too few samples to hold any out are also too few to tell a narrow channel from one that was quiet by chance.
+    if not plan.recipe.equalize or measurements.held_out is None:
+        return {}
+    channels = _map_channels(plan)
+    folded = {name: channels.tensors[name].axis for name in _quantized_tensors(plan) if name in channels.tensors}
+    return _smoothable(plan, channels) | folded
+
+
+def _map_channels(plan: Plan) -> ChannelMap:
     """The channels that a plan lets change: none with a range from the user, or in a layer that keeps float weights."""
     frozen = {name for name, settings in plan.settings.items() if settings.weights == settings.activations == FLOAT}
     frozen |= {node.name for node in plan.graph.nodes if is_gated(node.op) and node.name not in plan.readers}
-    return ChannelMap(plan.graph, set(plan.given), frozen)
+    return ChannelMap(plan.graph, set(plan.given), frozen | plan.pinned_layers)
 
 
-def channel_axes(plan: Plan, channels: ChannelMap) -> dict[str, int]:
-    """The sites that might be rescaled, and their channel axes."""
-    axes = {name: channels.tensors[name].axis for name in plan.sites if name in channels.tensors}
-    return axes | {name: axis for name, axis in _smoothable(plan, channels).items() if name not in axes}
+def _quantized_tensors(plan: Plan) -> list[str]:
+    """The sites, and the tensors that are quantized at run time."""
+    at_run_time = [node.inputs[0] for node in plan.graph.nodes if node.name in plan.dynamic]
+    return list(dict.fromkeys([*plan.sites, *at_run_time]))
 
 
-def equalize(plan: Plan, channels: ChannelMap, extremes: Mapping[str, np.ndarray]) -> Plan:
-    """The plan with its graph rescaled. `extremes` is from `channel_extremes`, for the tensors of `channel_axes`."""
-    graph, limits, axes = plan.graph, saturations(plan.graph), channel_axes(plan, channels)
-    reaches = {name: Reach.of(np.clip(extremes[name], *limits[name])) for name in axes if name in extremes}
-    powers = np.zeros(channels.count, int)
-    for family in channels.families([name for name in reaches if name in channels.tensors]):
-        members = [(reaches[name], channels.tensors[name].ids) for name in family]
-        ids, chosen, gain = choose_powers(members)
-        # A sigmoid can read plain codes, but rescaled ones must be scaled back first.
-        costs_an_op = any(isinstance(node.op, ops.Silu) for name in family for node in graph.consumers(name))
-        powers[ids] = chosen * (gain < WORTHWHILE or not costs_an_op)
-    for node in graph.nodes:
-        if isinstance(node.op, ops.Clip) and node.output in reaches and node.output in channels.tensors:
-            limit = reaches[node.output].largest_powers(node.op.ranges.low, node.op.ranges.high)
-            np.minimum.at(powers, channels.tensors[node.output].ids, limit)
-    folded = {name: (found.axis, powers[found.ids]) for name, found in channels.tensors.items()}
-    folded = {name: how for name, how in folded.items() if how[1].any()}
-    smoothed: dict[str, tuple[int, np.ndarray]] = {}
-    for name, axis in _smoothable(plan, channels).items():
-        if name not in folded and name in reaches and axes[name] == axis:
-            _, chosen, gain = choose_powers(
-                [(reaches[name], PINNED + 1 + np.arange(graph.descriptors[name].shape[axis]))]
-            )
-            smoothed |= {name: (axis, chosen)} if gain < WORTHWHILE else {}
-    if not folded and not smoothed:
-        return plan
-    result = place(_Rescaler(plan, channels, folded, smoothed).run())
-    count = sum(name in result.sites for name in result.rescaled)
-    return result.noting(f"Equalized the channels of {count} activations.")
+def _reads_codes(plan: Plan, node: Node) -> bool:
+    return node.name in plan.readers or node.name in plan.dynamic
 
 
 def _smoothable(plan: Plan, channels: ChannelMap) -> dict[str, int]:
-    """The sites that float ops write and only layers with weights read as codes, with their channel axes."""
+    """The tensors that float ops write and only layers with weights read as codes, with their channel axes."""
+    if plan.target.integer_only:
+        return {}
     graph, found = plan.graph, {}
-    for name in plan.sites:
+    for name in _quantized_tensors(plan):
         producer = plan.writer(name)
         if name in plan.given or graph.descriptors[name].ndim < 2 or (producer and producer.name in plan.readers):
             continue
-        readers = [node for node in graph.consumers(name) if node.name in plan.readers]
+        readers = [node for node in graph.consumers(name) if _reads_codes(plan, node)]
         axes = {output_channel_axis(node, graph.descriptors[name].ndim) for node in readers}
         if len(axes) == 1 and all(node.name in channels.sinks for node in readers):
             found[name] = axes.pop()
@@ -86,15 +127,18 @@ def _smoothable(plan: Plan, channels: ChannelMap) -> dict[str, int]:
 
 
 class _Rescaler:
-    """Rebuilds a plan's graph. `folded` and `smoothed` give tensors' channel axes and the powers of their factors."""
+    """Rebuilds a plan's graph. The factors of `folded` tensors go into weights, and `smoothed` ones get a Mul."""
 
-    def __init__(self, plan: Plan, channels: ChannelMap, folded: dict, smoothed: dict) -> None:
-        self.plan, self.graph, self.channels = plan, plan.graph, channels
+    def __init__(
+        self, plan: Plan, channels: ChannelMap, folded: dict[str, Powers], smoothed: dict[str, Powers]
+    ) -> None:
+        self.plan = plan
+        self.graph = plan.graph
+        self.channels = channels
         self.builder = GraphBuilder.like(plan.graph)
         self.settings = dict(plan.settings)
-        self.folded, self.smoothed = (
-            {name: self._describe(name, *how) for name, how in tensors.items()} for tensors in (folded, smoothed)
-        )
+        self.folded = {name: self._describe(name, *powers) for name, powers in folded.items()}
+        self.smoothed = {name: self._describe(name, *powers) for name, powers in smoothed.items()}
 
     def run(self) -> Plan:
         for name in self.graph.inputs:
@@ -111,20 +155,19 @@ class _Rescaler:
         return Rescaling(self.builder.fresh(f"{name}/equalized"), name, axis, tuple(powers.tolist()))
 
     def _broadcast(self, item: Rescaling) -> np.ndarray:
-        shape = self.graph.descriptors[item.origin].shape
-        return item.factors.reshape([-1 if axis == item.axis else 1 for axis in range(len(shape))])
+        return along(item.factors, item.axis, self.graph.descriptors[item.origin].ndim)
 
     def _smooth(self, name: str) -> None:
         if item := self.smoothed.get(name):
             node_name = self.builder.fresh(f"{name}/smooth")
             self.builder.add(ops.Mul(), name, 1 / self._broadcast(item), name=node_name, output=item.tensor)
-            self.settings[node_name] = replace(self.plan.sites[name].settings, activations=FLOAT)
+            self.settings[node_name] = replace(self.settings[self.graph.consumers(name)[0].name], activations=FLOAT)
 
     def _rescale(self, node: Node) -> None:
         op, constants = node.op, self.graph.constants
         inputs = [self.folded[name].tensor if name in self.folded else name for name in node.inputs]
         before, after = self.folded.get(node.input(0)), self.folded.get(node.output)
-        if node.name in self.plan.readers and node.input(0) in self.smoothed:
+        if _reads_codes(self.plan, node) and node.input(0) in self.smoothed:
             before = self.smoothed[node.inputs[0]]
             inputs[0] = before.tensor
 

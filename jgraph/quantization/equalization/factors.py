@@ -23,16 +23,16 @@ ROOM_BELOW_CLAMP = 1.5
 
 
 @dataclass(frozen=True)
-class Reach:
+class ChannelRanges:
     """How far each channel of a tensor goes below and above zero, as [side, channel]: at most, and nearly at most."""
 
     greatest: np.ndarray
     typical: np.ndarray
 
     @classmethod
-    def of(cls, extremes: np.ndarray) -> "Reach":
-        reach = np.maximum(extremes * SIDES, 0).astype(np.float64)
-        return cls(reach[0], reach[-1])
+    def of(cls, extremes: np.ndarray) -> "ChannelRanges":
+        ranges = np.maximum(extremes * SIDES, 0).astype(np.float64)
+        return cls(ranges[0], ranges[-1])
 
     @property
     def relative(self) -> np.ndarray:
@@ -52,19 +52,19 @@ class Reach:
         return _as_powers(np.clip(ROOM_BELOW_CLAMP * used, SMALLEST_RELATIVE_RANGE, 1))
 
 
-def choose_powers(tensors: list[tuple[Reach, np.ndarray]]) -> tuple[np.ndarray, np.ndarray, float]:
+def choose_powers(tensors: list[tuple[ChannelRanges, np.ndarray]]) -> tuple[np.ndarray, np.ndarray, float]:
     """For tensors that share numbered channels: those numbers, their powers, and the share of the noise left."""
     ids = np.unique(np.concatenate([numbers for _, numbers in tensors]))
     places = [np.searchsorted(ids, numbers) for _, numbers in tensors]
     relative = np.zeros(len(ids))
-    for (reach, _), place in zip(tensors, places):
-        np.maximum.at(relative, place, reach.relative)
+    for (ranges, _), place in zip(tensors, places):
+        np.maximum.at(relative, place, ranges.relative)
     relative[ids == PINNED] = 1
     floors = np.quantile(relative, FLOORS)
     candidates = [_as_powers(np.maximum(relative, floor) ** exponent) for floor in floors for exponent in EXPONENTS]
     noise = np.array(
         [
-            [reach.noise(FACTOR_STEP ** powers[place]) for (reach, _), place in zip(tensors, places)]
+            [ranges.noise(FACTOR_STEP ** powers[place]) for (ranges, _), place in zip(tensors, places)]
             for powers in candidates
         ]
     )

@@ -1,25 +1,85 @@
-"""A rough measure of the work that a node does."""
+"""A rough model of the time that a graph takes, in integer multiply-adds. It ranks repairs, and decides no result."""
 
+import numpy as np
+
+from jgraph import ops
 from jgraph.ir import Graph, Node
+from jgraph.quantization.placement.gates import is_gated
+from jgraph.quantization.plan import Plan
+from jgraph.targets import Costs
 
-# Reading and writing a value takes about as long as this many multiply-adds.
-MEMORY_COST = 20
-# And so does taking it from the integer kernels to the float ones, which keep channels in another order.
-CONVERSION_COST = 200
+# A SiLU or hard swish on codes takes several kernels, each slow for its size: this many times a plain op's time.
+GATED_SLOWDOWN = 6
 
 
-def work(graph: Graph, node: Node) -> float:
-    """Multiply-adds at the graph's example shapes, with memory traffic counted in the same unit."""
-    output = graph.descriptors.get(node.output)
-    if output is None or not node.op.reads_values:
-        return 0.0
-    per_value = 0.0
+def multiply_adds(graph: Graph, node: Node) -> float:
+    """A node's products with its weights, at the graph's example shapes."""
+    count = 0.0
     for index, axis in graph.weight_inputs(node):
         weight = graph.descriptors[node.inputs[index]]
         if index and weight.size:
-            per_value += weight.size / weight.shape[axis]
-    return output.size * (per_value + MEMORY_COST)
+            count += weight.size / weight.shape[axis]
+    return count * _values(graph, node)
+
+
+def work(graph: Graph, node: Node) -> float:
+    """A node's multiply-adds, with its memory traffic counted in the same unit."""
+    return multiply_adds(graph, node) + Costs().memory * _values(graph, node)
 
 
 def total_work(graph: Graph) -> float:
+    """The `work` of all nodes."""
     return sum(work(graph, node) for node in graph.nodes)
+
+
+class TimeModel:
+    """The time of a plan's graph if some of its integer layers are promoted: to float, or else to 16 bits.
+
+    Attributes:
+        layers: The layers that are on integer kernels, each with its place in the masks that `time` takes.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        graph, costs = plan.graph, plan.target.costs
+        integer = [node for node in graph.nodes if node.name in plan.readers or node.name in plan.dynamic]
+        self.layers = {node.name: index for index, node in enumerate(integer)}
+        product = costs.wide_product if plan.target.integer_only else costs.float_product
+
+        def promoted(node: Node) -> float:
+            return product * multiply_adds(graph, node) + costs.memory * _values(graph, node)
+
+        def on_codes(node: Node) -> float:
+            slowdown = GATED_SLOWDOWN if is_gated(node.op) else 1
+            return multiply_adds(graph, node) + slowdown * costs.memory * _values(graph, node)
+
+        self._promoted_time = sum(map(promoted, graph.nodes))
+        self._savings = np.array([promoted(node) - on_codes(node) for node in integer])
+        # A tensor costs a conversion where one end is promoted and the other is not. The last place stands for float.
+        outside = len(integer)
+        has_convolutions = any(isinstance(node.op, ops.Conv) for node in integer)
+        edges = {(outside, outside, 0.0)}
+        for name in plan.sites.keys() - graph.constants.keys():
+            writer, descriptor = plan.writer(name), graph.descriptors[name]
+            source = self.layers.get(writer.name, outside) if writer else outside
+            # Integer and float convolutions keep their channels in different orders.
+            rate = costs.conversion if has_convolutions and descriptor.ndim > 2 else costs.memory
+            readers = [self.layers.get(node.name, outside) for node in graph.consumers(name)] or [outside]
+            edges.update((source, reader, rate * descriptor.size / len(readers)) for reader in readers)
+        self._sources, self._readers, self._conversions = map(np.array, zip(*sorted(edges)))
+
+    def time(self, promoted: np.ndarray) -> np.ndarray:
+        """The time for each mask, along the last axis, of the layers that are promoted."""
+        ends = np.concatenate([promoted, np.ones((*promoted.shape[:-1], 1), bool)], axis=-1)
+        converted = ends[..., self._sources] != ends[..., self._readers]
+        return self._promoted_time - ~promoted @ self._savings + converted @ self._conversions
+
+
+def running_time(plan: Plan) -> float:
+    """The time of a plan's graph as it is."""
+    model = TimeModel(plan)
+    return float(model.time(np.zeros(len(model.layers), bool)))
+
+
+def _values(graph: Graph, node: Node) -> int:
+    output = graph.descriptors.get(node.output)
+    return output.size if output is not None and node.op.reads_values else 0

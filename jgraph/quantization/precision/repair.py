@@ -1,122 +1,293 @@
-"""Checks a plan on samples that it was not fitted to, and repairs the few quantizers that dominate a poor result."""
+"""Repairs a plan until every output reaches the recipe's floor, at the least cost in time and bytes.
 
-from dataclasses import replace
+The graph itself is measured first. If an output falls short, a simulation with a switch for every quantizer tells each
+one's share of the error. The allocator orders the upgrades by error removed per cost, and trials on the simulation find
+the fewest that are enough. The repaired graph is then measured in its turn.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jgraph.ir import Node
-from jgraph.numerics.arrays import is_float
-from jgraph.numerics.noise import decibels, energies
-from jgraph.quantization.calibration.measurement import Survey, with_ranges
-from jgraph.quantization.calibration.samples import Samples
-from jgraph.quantization.emission.emitter import to_graph
-from jgraph.quantization.placement.flow import is_mover
+from jgraph.ir.report import Repairs
+from jgraph.quantization.calibration.choosing import clipping_risks, with_ranges
+from jgraph.quantization.calibration.histogram import ClippingRisk
+from jgraph.quantization.calibration.measurements import Measurements
 from jgraph.quantization.placement.placer import place
 from jgraph.quantization.plan import Plan
-from jgraph.quantization.precision.cost import CONVERSION_COST, total_work, work
-from jgraph.quantization.precision.error_estimates import WEIGHED_SAMPLES, Source, estimate_errors
-from jgraph.quantization.weights.quantizing import quantize_weights
+from jgraph.quantization.precision.allocation import best_first, shortest_start
+from jgraph.quantization.precision.checking import measure
+from jgraph.quantization.precision.cost import TimeModel, running_time
+from jgraph.quantization.precision.judging import Score
+from jgraph.quantization.precision.simulation import Quantizer, Simulation
+from jgraph.quantization.precision.upgrades import (
+    Upgrade,
+    find_upgrades,
+    may_promote,
+    round_weights,
+    upgraded,
+    weight_counts,
+)
 
-# Below GOOD dB, repairs are looked for. Below POOR dB, they may cost more, and the report warns if they do not help.
-GOOD, POOR = 20.0, 8.0
-# What stands for no error at all, since JSON has no infinity.
-EXACT = 150.0
-# The share of the graph's work that repairs may move to float kernels.
-AFFORDABLE, AFFORDABLE_IF_URGENT = 0.06, 0.3
-# The share of all weights that repairs may store in 16 bits.
-WIDENED_SHARE = 0.1
-# A quantizer with under DOMINANT of the error is left alone. One with over URGENT may cost as much as a poor result.
-DOMINANT, URGENT = 0.03, 0.3
+# What stands for an infinite shortfall, so that sums and shares of it stay finite.
+NOT_FINITE = 1e9
 
 
-def check(plan: Plan, survey: Survey, held_out: Samples) -> Plan:
-    """The plan with its SQNR on the held-out samples, repaired if that is low and a repair raises it."""
-    plan = _measured(plan, survey, held_out)
-    if not plan.recipe.repair or not plan.sqnr or _overall(plan) >= GOOD:
+@dataclass(frozen=True)
+class Repair:
+    """The step that gives more precision to the quantizers that keep an output under the floor.
+
+    Attributes:
+        bargain: Once the outputs pass, a further upgrade must gain this many dB for each 100% that it adds to the time
+            or the size. A lower one gains accuracy and costs speed.
+        headroom: Such gains count only up to this many dB above the floor.
+        negligible: If the floor is out of reach, upgrades stop within this many dB of the best that they can give.
+        work: About how many multiply-adds all trials may take. More finds a cheaper repair.
+        rounds: How often to repair, if the repaired graph falls short of what its simulation promised.
+    """
+
+    bargain: float = 20.0
+    headroom: float = 10.0
+    negligible: float = 1.0
+    work: float = 3e11
+    rounds: int = 3
+
+    def __call__(self, plan: Plan, measurements: Measurements) -> Plan:
+        if not plan.recipe.repair:
+            return plan
+        floor = plan.recipe.floor
+        original, first_scores = plan, measure(plan, measurements)[1]
+        if all(_level(score, floor) <= 1 for score in first_scores):
+            return plan
+        scores = first_scores
+        culprits: list[Quantizer] = []
+        for _ in range(self.rounds):
+            search = _Search(plan, measurements, scores, self)
+            needed = search.needed()
+            chosen = needed + search.bargains(needed)
+            culprits = search.worst_left(chosen)
+            if not chosen:
+                break
+            plan = upgraded(plan, measurements, search.reasons(chosen))
+            if needed and _is_no_faster_than_float(plan):
+                plan = _with_float_activations(plan, original, measurements)
+            scores = measure(plan, measurements)[1]
+            if all(score.shortfall(floor) <= 1 for score in scores):
+                break
+        if plan is not original:
+            plan = replace(plan, repairs=_costs(original, plan, first_scores, scores))
+        if culprits and any(score.shortfall(floor) > 1 for score in scores):
+            plan = replace(plan, warnings=(*plan.warnings, _why_short(plan, culprits)))
         return plan
-    errors = estimate_errors(plan, held_out.head(WEIGHED_SAMPLES))
-    repaired, sources = _repair(plan, errors)
-    if sources and _overall(repaired := _measured(repaired, survey, held_out)) > _overall(plan):
-        gain = _overall(repaired) - _overall(plan)
-        plan = repaired.noting(f"Gained {gain:.1f} dB by giving more precision to {_list(plan, sources)}.")
-        errors = {source: error for source, error in errors.items() if source not in sources}
-    if _overall(plan) < POOR:
-        worst = sorted(errors, key=errors.__getitem__, reverse=True)[:3]
-        warning = (
-            f"the outputs reach only {_overall(plan):.1f} dB SQNR. The most error comes from {_list(plan, worst)}."
-        )
-        plan = replace(plan, warnings=(*plan.warnings, f"{warning} See jg.sensitivity, or try the w8a16 recipe."))
-    return plan
 
 
-def _measured(plan: Plan, survey: Survey, samples: Samples) -> Plan:
-    powers = {name: np.zeros(2) for name in plan.graph.outputs if is_float(plan.graph.descriptors[name].dtype)}
-    for reading, outputs in survey.beside(to_graph(plan), samples):
-        for name, total in powers.items():
-            total += energies(name, reading.outputs[name], outputs[name])
-    sqnr = {name: min(round(decibels(*total), 2), EXACT) for name, total in powers.items() if total[0]}
-    return replace(plan, sqnr=sqnr)
+class _Search:
+    """Chooses among a plan's upgrades, which it refers to by their numbers, with trials on its simulation."""
+
+    def __init__(self, plan: Plan, measurements: Measurements, scores: Sequence[Score], options: Repair) -> None:
+        self.plan = plan
+        self.options = options
+        self.floor = plan.recipe.floor
+        self.simulation = Simulation(plan, measurements.judge())
+        quantizers = self.simulation.quantizers
+        self.upgrades = find_upgrades(plan, quantizers)
+        places = {quantizer: index for index, quantizer in enumerate(quantizers)}
+        self.places = np.array([places[upgrade.quantizer] for upgrade in self.upgrades], int)
+        self.time_model = TimeModel(plan)
+        # For each upgrade, the layers that it promotes.
+        self.promotes = np.zeros((len(self.upgrades), len(self.time_model.layers)), bool)
+        for row, upgrade in zip(self.promotes, self.upgrades):
+            row[[self.time_model.layers[name] for name in upgrade.promoted if name in self.time_model.layers]] = True
+        self.time = float(self.time_model.time(self.promotes[:0].any(0)))
+        size = max(sum(weight.nbytes for weight in plan.weights.values()), 1)
+        self.sizes = np.array([upgrade.added_bytes / size for upgrade in self.upgrades])
+        risks = clipping_risks(plan, measurements)
+        groups = {Quantizer("activation", name): site.group for name, site in plan.sites.items()}
+        self.risks = [risks.get(groups.get(quantizer, ""), ClippingRisk()) for quantizer in quantizers]
+        # The simulation runs every layer with weights twice.
+        self.trials = int(options.work / max(2 * measurements.work(self.simulation.judge), 1))
+        self._tried: dict[bytes, Sequence[Score]] = {self._amounts([]).tobytes(): scores}
+        self.errors = self._weigh(scores)
+
+    def needed(self) -> list[int]:
+        """The cheapest upgrades with which every output passes, or comes as near to that as it can."""
+        everything = list(range(len(self.upgrades)))
+        before = self._shortfalls([])
+        limits = np.ones_like(before)
+        if before.max() > 1 and self._amounts(everything).any():
+            limits = np.maximum(self._shortfalls(everything) * 10 ** (self.options.negligible / 10), 1)
+        if (before <= limits).all():
+            return []
+
+        def is_enough(chosen: Sequence[int]) -> bool:
+            return bool((self._shortfalls(chosen) <= limits).all())
+
+        order = best_first(self.errors[self.places], self._prices)
+        left = 1 - np.cumsum(self._shares([])[order], axis=0)
+        guess = 1 + np.count_nonzero((left * self._by_column(before / limits)).max(1) > 1)
+        chosen = order[: shortest_start(len(order), lambda count: is_enough(order[:count]), guess, self.trials)]
+        # An early, cheap upgrade may have become needless through a later one that removed far more.
+        for upgrade in reversed(chosen[:-1]):
+            others = [other for other in chosen if other != upgrade]
+            is_free = np.array_equal(self._amounts(others), self._amounts(chosen))
+            if is_free or (len(self._tried) <= self.trials and self._cost(others) < self._cost(chosen)):
+                chosen = others if is_enough(others) else chosen
+        return chosen
+
+    def bargains(self, taken: list[int]) -> list[int]:
+        """Further upgrades that gain much for what they cost, although the outputs pass without them."""
+        order = best_first(self.errors[self.places], self._prices, taken)
+        enough = 10 ** (-self.options.headroom / 10)
+
+        def worth(chosen: list[int], level: float) -> float:
+            return -10 * math.log10(max(level, enough)) - self.options.bargain * self._cost(chosen)
+
+        levels = self._levels(taken)
+        left = 1 - np.cumsum(self._shares(taken)[order], axis=0)
+        expected = (left * self._by_column(levels)).max(1)
+        worths = [worth(taken + order[: count + 1], level) for count, level in enumerate(expected)]
+        present = worth(taken, levels.max())
+        if max(worths, default=-math.inf) <= present:
+            return []
+        further = order[: int(np.argmax(worths)) + 1]
+        return further if worth(taken + further, self._levels(taken + further).max()) > present else []
+
+    def reasons(self, chosen: Sequence[int]) -> dict[Upgrade, str]:
+        """The upgrades, worst quantizer first, each with the reason for its layers."""
+        shares = self._shares([]).max(1)
+        reasons = {}
+        for index in sorted(chosen, key=lambda index: -shares[index]):
+            share = f"{shares[index]:.0%}" if shares[index] >= 0.01 else "some"
+            name = _describe(self.plan, self.upgrades[index].quantizer)
+            reasons[self.upgrades[index]] = f"quantizing {name} caused {share} of the error"
+        return reasons
+
+    def worst_left(self, chosen: Sequence[int]) -> list[Quantizer]:
+        """The few quantizers with the most error once these upgrades are taken."""
+        left = self.errors.sum(1) * self._amounts(chosen) ** 2
+        worst = np.argsort(-left, kind="stable")[:3]
+        return [self.simulation.quantizers[index] for index in worst if left[index] > 0.1 * left.max()]
+
+    def _weigh(self, scores: Sequence[Score]) -> np.ndarray:
+        """Each quantizer's error as a multiple of what the floor allows: for each part, or in one column for all."""
+        simulation = self.simulation
+        risks = np.array([risk.cautious for risk in self.risks])[:, None] * 10 ** (self.floor / 10)
+        if len(simulation.quantizers) <= self.trials or not simulation.is_differentiable:
+            errors = np.array([[_level(score, self.floor) for score in alone] for alone in simulation.sweep()])
+            return errors.reshape(-1, len(scores)) + risks * [score.noise > 0 for score in scores]
+        failing = {
+            score.part.output for score in scores if score.part.kind == "labels" and _level(score, self.floor) > 1
+        }
+        importance = {}
+        for score in scores:
+            if score.spread and (_level(score, self.floor) > 1 or score.part.output in failing):
+                importance[score.part.measured] = 10 ** (self.floor / 10) / score.spread
+        return simulation.estimate(importance)[:, None] + risks
+
+    def _by_column(self, values: np.ndarray) -> np.ndarray:
+        """A value for each part as one for each column of `errors`."""
+        return values if self.errors.shape[1] > 1 else values.max(keepdims=True)
+
+    def _shares(self, taken: Sequence[int]) -> np.ndarray:
+        """The share that each upgrade removes of the error that those taken leave, as [upgrade, column]."""
+        left = self.errors * self._amounts(taken)[:, None] ** 2
+        return left[self.places] / np.maximum(left.sum(0), 1e-30)
+
+    def _amounts(self, chosen: Sequence[int]) -> np.ndarray:
+        """The simulation's switches with these upgrades. An activation also gains if all its layers are promoted."""
+        promoted = self.promotes[list(chosen)].any(0)
+        is_covered = self.promotes.any(1) & ~(self.promotes & ~promoted).any(1)
+        amounts = np.ones(len(self.simulation.quantizers))
+        for index in {*chosen, *(i for i in np.flatnonzero(is_covered) if not self.upgrades[i].weights)}:
+            amounts[self.places[index]] = self.upgrades[index].left
+        return amounts
+
+    def _scores(self, chosen: Sequence[int]) -> Sequence[Score]:
+        amounts = self._amounts(chosen)
+        if amounts.tobytes() not in self._tried:
+            risks = [risk for risk, amount in zip(self.risks, amounts) if amount == 1]
+            self._tried[amounts.tobytes()] = [score.with_clipping(risks) for score in self.simulation.scores(amounts)]
+        return self._tried[amounts.tobytes()]
+
+    def _shortfalls(self, chosen: Sequence[int]) -> np.ndarray:
+        return np.minimum([score.shortfall(self.floor, cautious=True) for score in self._scores(chosen)], NOT_FINITE)
+
+    def _levels(self, chosen: Sequence[int]) -> np.ndarray:
+        return np.array([_level(score, self.floor) for score in self._scores(chosen)])
+
+    def _cost(self, chosen: Sequence[int]) -> float:
+        """The share of the time that these upgrades add, plus that of the size."""
+        time = self.time_model.time(self.promotes[list(chosen)].any(0))
+        return float(max(time / self.time - 1, 0) + self.sizes[list(chosen)].sum())
+
+    def _prices(self, is_taken: np.ndarray) -> np.ndarray:
+        promoted = self.promotes[is_taken].any(0)
+        added = self.time_model.time(self.promotes | promoted) - self.time_model.time(promoted)
+        return np.maximum(added / self.time, 0) + self.sizes
 
 
-def _overall(plan: Plan) -> float:
-    """The SQNR of all outputs' relative errors added up, which the worst output dominates."""
-    return -10 * np.log10(sum(10 ** (-value / 10) for value in plan.sqnr.values()))
+def _level(score: Score, floor: float) -> float:
+    """A part's cautious shortfall, with no credit for class scores that keep their predictions."""
+    strict = score if score.part.kind == "labels" else replace(score, agreement=None)
+    return min(strict.shortfall(floor, cautious=True), NOT_FINITE)
 
 
-def _repair(plan: Plan, errors: dict[Source, float]) -> tuple[Plan, list[Source]]:
-    graph, total = plan.graph, sum(errors.values())
-    whole, spent = total_work(graph), 0.0
-    sizes = {slot.node: weight.codes.size for slot, weight in plan.weights.items()}
-    room = WIDENED_SHARE * sum(sizes.values())
-    excluded, chosen = dict(plan.excluded), []
-
-    def price(source: Source) -> float:
-        moved = [node for node in _layers(plan, source) if node.name not in excluded and node.name in plan.readers]
-        converted = max((graph.descriptors[node.inputs[0]].size for node in moved), default=0)
-        return sum(work(graph, node) for node in moved) + CONVERSION_COST * converted
-
-    dominant = [source for source, error in errors.items() if error > DOMINANT * total]
-    for source in sorted(dominant, key=lambda source: errors[source] / (price(source) + 1), reverse=True):
-        layers, size = _layers(plan, source), sizes[source.name] if source.kind == "weights" else 0
-        # What the user asked for by a rule or a range stands.
-        settings = ("activations", "weights") if source.kind == "weights" else ("activations",)
-        is_users = source.name in plan.given or any(plan.has_rule(x.name, key) for x in layers for key in settings)
-        is_urgent = _overall(plan) < POOR or errors[source] > URGENT * total
-        if (
-            is_users
-            or spent + price(source) > whole * (AFFORDABLE_IF_URGENT if is_urgent else AFFORDABLE)
-            or size > room
-        ):
-            continue
-        spent, room = spent + price(source), room - size
-        reason = f"quantizing {_list(plan, [source])} caused {errors[source] / total:.0%} of the error"
-        excluded = {node.name: reason for node in layers} | excluded
-        chosen.append(source)
-    widened = [source.name for source in chosen if source.kind == "weights"]
-    plan = place(replace(plan, excluded=excluded).resetting(widened, weights="int16", rounding="nearest"))
-    return quantize_weights(with_ranges(plan, {})), chosen
+def _is_no_faster_than_float(plan: Plan) -> bool:
+    """Whether the integer kernels that are left save no time, and the user asked for none of them."""
+    model = TimeModel(plan)
+    if plan.target.integer_only or plan.given or not model.layers:
+        return False
+    time, float_time = model.time(np.array([[False], [True]]).repeat(len(model.layers), axis=1))
+    return time >= float_time and all(may_promote(plan, name) for name in model.layers)
 
 
-def _layers(plan: Plan, source: Source) -> list[Node]:
-    """The nodes that must compute in float for a quantizer to go."""
-    graph = plan.graph
-    if source.kind == "weights":
-        return [graph.node(source.name)]
-    producer = plan.writer(source.name)
-    kernel = plan.target.kernels.get(producer.op.name) if producer else None
-    must_write = (
-        producer and producer.name in plan.readers and (plan.everywhere or not (kernel and kernel.float_output))
-    )
-    layers, tensors = [producer] if producer and must_write else [], [source.name]
-    while tensors:
-        for node in graph.consumers(tensors.pop()):
-            if node.name in plan.readers or node.name in plan.dynamic:
-                layers.append(node)
-                tensors += node.outputs if is_mover(graph, node) else ()
-    return layers
+def _with_float_activations(plan: Plan, original: Plan, measurements: Measurements) -> Plan:
+    """A plan that quantizes only weights, and is therefore not equalized: it is smaller, and has less error."""
+    graph = measurements.prepared
+    reason = "the repairs that the floor needs would leave integer kernels no faster than float"
+    integer = [node.name for node in graph.nodes if node.name in original.readers or node.name in original.dynamic]
+    excluded = dict.fromkeys(integer, reason) | dict(original.excluded)
+    steps = tuple(step for step in plan.steps if not step.startswith("Equalized"))
+    # Weights that only seemed too coarse on integer kernels, which take 7 bits of some, get another chance.
+    plan = replace(original, graph=graph, rescaled={}, excluded=excluded, everywhere=False, steps=steps)
+    plan = with_ranges(place(plan.resetting(weight_counts(plan))), {})
+    return round_weights(plan, measurements).noting(f"Kept all activations in float, because {reason}.")
 
 
-def _list(plan: Plan, sources: list[Source]) -> str:
-    return ", ".join(
-        f"the weights of {name!r}" if kind == "weights" else repr(plan.origin(name)) for kind, name in sources
-    )
+def _costs(before: Plan, after: Plan, first: Sequence[Score], last: Sequence[Score]) -> Repairs:
+    def changed(setting: str) -> list[str]:
+        return [
+            name
+            for name, old in before.settings.items()
+            if getattr(after.settings[name], setting) != getattr(old, setting)
+        ]
+
+    def size(plan: Plan) -> int:
+        counts = weight_counts(plan)
+        floats = counts.keys() - {slot.node for slot in plan.weights}
+        return sum(weight.nbytes for weight in plan.weights.values()) + 4 * sum(counts[name] for name in floats)
+
+    promoted = [*(name for name in after.excluded if name not in before.excluded), *changed("activations")]
+    noises = [max(score.noise for score in scores) for scores in (first, last)]
+    gain = round(10 * math.log10(noises[0] / noises[1]), 2) if all(0 < x < math.inf for x in noises) else None
+    if after.target.integer_only:
+        model = TimeModel(before)
+        time = float(model.time(np.array([name in promoted for name in model.layers], bool)))
+    else:
+        time = running_time(after)
+    ratio = round(time / running_time(before), 2)
+    return Repairs(tuple(promoted), tuple(changed("weights")), gain, ratio, size(after) - size(before))
+
+
+def _why_short(plan: Plan, culprits: Sequence[Quantizer]) -> str:
+    names = ", ".join(_describe(plan, quantizer) for quantizer in culprits)
+    limit = f"the recipe and the target {plan.target.name} allow" if plan.target.integer_only else "the recipe allows"
+    return f"the floor is out of reach with the precision that {limit}. The most error comes from {names}."
+
+
+def _describe(plan: Plan, quantizer: Quantizer) -> str:
+    if quantizer.kind == "weights":
+        return f"the weights of {quantizer.name!r}"
+    return repr(plan.origin(quantizer.name))

@@ -1,0 +1,275 @@
+"""One simulation of a plan in which every quantizer has a switch, so that trying a change compiles nothing.
+
+A switch is an amount `a` that blends a tensor's float values with its quantized ones: 0 is float, and 1 is quantized.
+A quantizer's own error can be measured by switching on only that one. For a large model it is estimated instead. At
+`a = 0`, the gradient of a random ±1 projection of the outputs with respect to `a` has a mean square equal to the
+squared output error that the quantizer causes, to first order. So one backward pass for each sample weighs them all.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgraph import backends, ops
+from jgraph.ir import Graph, Node, Op, QuantizedWeight
+from jgraph.ir.range_rules import Measured
+from jgraph.numerics.arrays import Array, along, is_float
+from jgraph.ops.base import Elementwise
+from jgraph.passes.draft import Draft
+from jgraph.passes.fold_affine import output_channel_axis
+from jgraph.progress import track
+from jgraph.quantization.calibration.samples import Piece
+from jgraph.quantization.placement.flow import is_mover
+from jgraph.quantization.plan import Plan, Slot
+from jgraph.quantization.precision.judging import Judge, Score
+from jgraph.quantization.precision.outputs import judged_tensors
+
+# The samples of one call share its scratch memory, which takes about as long to get from the system as to use.
+SAMPLES_IN_TURN = 8
+
+
+class Quantizer(NamedTuple):
+    """A layer's "weights", by node name, or an "activation", by tensor name."""
+
+    kind: Literal["weights", "activation"]
+    name: str
+
+
+@dataclass(frozen=True)
+class Blend(Elementwise):
+    """A float tensor, moved by `amount` toward its quantized form. At 1 it is exactly that, so ties stay ties."""
+
+    ranges = Measured()
+
+    def __call__(self, exact: Array, quantized: Array, amount: Array) -> Array:
+        return (1 - amount) * exact + amount * jax.lax.stop_gradient(quantized)
+
+
+@dataclass(frozen=True)
+class Detach(Elementwise):
+    """Saves tracing the gradients that `Blend` would stop anyway."""
+
+    ranges = Measured()
+
+    def __call__(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+
+class Simulation:
+    """A plan's switchable simulation, scored by a judge.
+
+    Attributes:
+        quantizers: Those that can reach an output, in the order of the amounts that `scores` takes.
+    """
+
+    def __init__(self, plan: Plan, judge: Judge) -> None:
+        self.judge = judge
+        graph, switches = _Builder(plan).build(judged_tensors(judge.parts))
+        self.quantizers = tuple(switches)
+        self._switches = tuple(switches.values())
+        self._program = judge.samples.lower(graph)
+        self.is_differentiable = not _has_open_loop(graph)
+
+    def scores(self, amounts: np.ndarray) -> list[Score]:
+        """The judge's scores, with each quantizer switched on by its amount."""
+        samples = self.judge.samples
+        switches = dict(zip(self._switches, amounts.astype(np.float32)))
+        params = {**self._program.params, **backends.replicate(switches, samples.device, samples.mesh)}
+        return self.judge.scores(lambda piece: samples.run(self._program, piece, params))
+
+    def sweep(self) -> list[list[Score]]:
+        """The scores with each quantizer alone switched on, which takes a pass over the samples for every one."""
+        return [self.scores(amounts) for amounts in track(np.eye(len(self.quantizers)), "Sweeping")]
+
+    def estimate(self, importance: Mapping[str, float]) -> np.ndarray:
+        """Each quantizer's error energy, summed over some float tensors with a factor for each."""
+        samples, program = self.judge.samples, self._program
+        in_turn = samples.resizable and samples.mesh is None
+        samples = samples.in_pieces(min(SAMPLES_IN_TURN, samples.piece or 1) if in_turn else 1)
+        run = _compiled_gradient(program.key, self._switches, in_turn, samples.device, samples.mesh)
+        amplitudes = {name: np.float32(factor**0.5) for name, factor in importance.items()}
+        firsts = dict(zip(samples.numbers.tolist(), range(len(samples))))
+
+        def squares(piece: Piece) -> Array:
+            inputs = samples.place(program, piece)
+            return run(program.params, inputs, amplitudes, np.uint32(firsts[piece.start]), piece.size)
+
+        return np.sum(list(samples.map(squares, "Weighing errors")), axis=0, dtype=np.float64)
+
+
+def relative_errors(plan: Plan, judge: Judge, exact: bool = False) -> dict[Quantizer, float]:
+    """The noise that each quantizer causes alone against the spread, averaged over the parts that have one."""
+    spreads = {name: spread for name, spread in judge.spreads.items() if spread}
+    simulation = Simulation(plan, judge) if spreads else None
+    if simulation is None or not simulation.quantizers:
+        return {}
+    if exact or not simulation.is_differentiable:
+        by_tensor = [{score.part.measured: score.noise for score in scores} for scores in simulation.sweep()]
+        errors = [sum(noises[name] for name in spreads) for noises in by_tensor]
+    else:
+        errors = simulation.estimate({name: 1 / spread for name, spread in spreads.items()}).tolist()
+    return {quantizer: error / len(spreads) for quantizer, error in zip(simulation.quantizers, errors)}
+
+
+def weight_errors(plan: Plan, judge: Judge) -> dict[str, float]:
+    """The `relative_errors` of the weights alone, by layer."""
+    errors = relative_errors(replace(plan, sites={}, readers={}, dynamic=frozenset()), judge)
+    return {quantizer.name: error for quantizer, error in errors.items()}
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled_gradient(
+    code: Any, switches: tuple[str, ...], in_turn: bool, device: Any, mesh: Any
+) -> Callable[..., Array]:
+    def squared_gradient(params: Any, inputs: Any, amplitudes: Mapping[str, Array], sample: Array) -> Array:
+        def projection(amounts: Mapping[str, Array]) -> Array:
+            outputs = code.apply({**params, **amounts}, inputs)
+            total, first = jnp.float32(0), 0
+            for name, amplitude in amplitudes.items():
+                values = outputs[name].astype(np.float32).ravel()
+                total += amplitude * jnp.sum(values * _signs(first, values.size, sample))
+                first += values.size
+            return total
+
+        gradients = jax.grad(projection)({name: params[name] for name in switches})
+        return jnp.square(jnp.nan_to_num(jnp.stack([gradients[name] for name in switches])))
+
+    def total(params: Any, inputs: Any, amplitudes: Mapping[str, Array], first: Array, count: Array) -> Array:
+        if not in_turn:
+            return squared_gradient(params, inputs, amplitudes, first)
+
+        def add(index: Array, sums: Array) -> Array:
+            sample = jax.tree.map(lambda x: x[index][None], inputs)
+            return sums + squared_gradient(params, sample, amplitudes, first + index.astype(np.uint32))
+
+        return jax.lax.fori_loop(0, count, add, np.zeros(len(switches), np.float32))
+
+    return backends.jit(total, device, mesh=mesh)
+
+
+def _signs(first: int, count: int, sample: Array) -> Array:
+    """Random signs times a row of a Hadamard matrix.
+
+    Samples then look in orthogonal directions, which lowers the variance for an error that they all share.
+    """
+    fixed = jax.random.rademacher(jax.random.key(first), (count,), np.float32)
+    columns = jnp.arange(first, first + count, dtype=np.uint32)
+    return jnp.where(jax.lax.population_count(columns & sample) % 2, -fixed, fixed)
+
+
+def _has_open_loop(graph: Graph) -> bool:
+    """Whether there is a Loop, whose length may depend on the data. JAX has no backward pass for those."""
+    return any(isinstance(node.op, ops.Loop) or any(map(_has_open_loop, node.op.subgraphs)) for node in graph.nodes)
+
+
+class _Builder:
+    """Builds a plan's float graph with a `Blend` for each quantizer."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.graph = plan.graph
+        self.draft = Draft.of(plan.graph)
+        self.switches: dict[Quantizer, str] = {}
+        # What the layers that read codes get in place of each tensor, and the quantizer that rounded it.
+        self.blended: dict[str, str] = {}
+        self.rounded_by: dict[str, Quantizer] = {}
+
+    def build(self, outputs: tuple[str, ...]) -> tuple[Graph, dict[Quantizer, str]]:
+        """The graph, and the name of the constant that is each quantizer's switch."""
+        for name in (*self.graph.inputs, *self.graph.constants):
+            if name in self.plan.sites:
+                self._blend_site(name, name)
+        for node in self.graph.nodes:
+            self._visit(node)
+        graph = self.draft.build(outputs)
+        return graph, {quantizer: name for quantizer, name in self.switches.items() if name in graph.constants}
+
+    def _visit(self, node: Node) -> None:
+        plan = self.plan
+        read = plan.readers.get(node.name, ())
+        inputs = [self.blended[name] if index in read else name for index, name in enumerate(node.inputs)]
+        if node.name in plan.dynamic:
+            inputs[0] = self._blend_dynamic(node)
+        # Moving codes rounds nothing.
+        moves_codes = bool(read) and is_mover(self.graph, node)
+        sites = [name for name in node.outputs if name in plan.sites]
+        moved = [name for name in sites if moves_codes and plan.sites[name].group != name]
+        # A tensor that no consumer sees in float keeps its name for its quantized values, as in the emitted graph.
+        renamed = {name: self._like(name) for name in sites if name not in moved and plan.sites[name].exclusive}
+        outputs = tuple(renamed.get(name, name) for name in node.outputs)
+        weights = {i: plan.weights[slot] for i in range(len(inputs)) if (slot := Slot(node.name, i)) in plan.weights}
+        if weights:
+            self._blend_weights(node, inputs, weights, outputs)
+        else:
+            self.draft.append(replace(node, inputs=tuple(inputs), outputs=outputs))
+        for name in sites:
+            if name in moved:
+                self.blended[name] = name
+                self.rounded_by[name] = self.rounded_by[node.inputs[0]]
+            else:
+                self._blend_site(name, renamed.get(name, name))
+
+    def _blend_site(self, name: str, exact: str) -> None:
+        op, *parameters = self.plan.fake_quant(name)
+        rounded = self._add(op, name, self._detached(exact), *map(self._constant, parameters))
+        self.rounded_by[name] = Quantizer("activation", name)
+        output = name if exact != name else self._like(name)
+        self.blended[name] = self.draft.write(output, Blend(), exact, rounded, self._switch(self.rounded_by[name]))
+
+    def _blend_dynamic(self, layer: Node) -> str:
+        name = layer.inputs[0]
+        rounded = self._add(self.plan.dynamic_quantizer(layer), name, self._detached(name))
+        return self._add(Blend(), name, name, rounded, self._switch(Quantizer("activation", name)))
+
+    def _blend_weights(
+        self, node: Node, inputs: list[str], weights: Mapping[int, QuantizedWeight], outputs: tuple[str, ...]
+    ) -> None:
+        """Runs a layer with both weights. Blending the weights themselves would make the backward pass far slower."""
+        others = [
+            self._constant(weights[index].dequantize()) if index in weights else self._detached(name)
+            for index, name in enumerate(inputs)
+        ]
+        exact, rounded = ([self._like(name) for name in node.outputs] for _ in range(2))
+        self.draft.append(Node(node.name, node.op, tuple(inputs), tuple(exact)))
+        self.draft.append(Node(self.draft.fresh(f"{node.name}/rounded"), node.op, tuple(others), tuple(rounded)))
+        if correction := self.plan.corrections.get(node.name):
+            ndim = self.graph.descriptors[node.output].ndim
+            axis = output_channel_axis(node, ndim)
+            shift = self._constant(along(correction.for_weights, axis, ndim))
+            rounded[0] = self._add(ops.Add(), node.output, rounded[0], shift)
+            if node.name in self.plan.readers:
+                # This part cancels some of the input's error, so it comes and goes with that error.
+                shift = self._constant(along(correction.for_input, axis, ndim))
+                shift = self._add(ops.Mul(), shift, shift, self._switch(self.rounded_by[node.inputs[0]]))
+                exact[0], rounded[0] = (self._add(ops.Add(), node.output, x[0], shift) for x in (exact, rounded))
+        for name, before, after in zip(outputs, exact, rounded):
+            if is_float(self.draft.descriptors[name].dtype):
+                self.draft.write(name, Blend(), before, after, self._switch(Quantizer("weights", node.name)))
+            else:
+                self.draft.write(name, ops.Identity(), before)
+
+    def _detached(self, name: str) -> str:
+        is_live = name and name not in self.graph.constants and is_float(self.draft.descriptors[name].dtype)
+        return self._add(Detach(), name, name) if is_live else name
+
+    def _switch(self, quantizer: Quantizer) -> str:
+        if quantizer not in self.switches:
+            self.switches[quantizer] = self.draft.constant(np.float32(0), self.draft.fresh("switch"))
+        return self.switches[quantizer]
+
+    def _constant(self, value: np.ndarray) -> str:
+        value = np.asarray(value).view()
+        value.flags.writeable = False  # So that the builder makes no copy.
+        return self.draft.constant(value)
+
+    def _like(self, tensor: str) -> str:
+        """A new tensor with the shape and type of another."""
+        return self.draft.describe("simulated", self.draft.descriptors[tensor])
+
+    def _add(self, op: Op, like: str, *inputs: str) -> str:
+        return self.draft.write(self._like(like), op, *inputs)
