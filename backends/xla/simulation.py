@@ -20,7 +20,11 @@ from jgraph.passes.draft import Draft
 
 @dataclass(frozen=True)
 class BoundedFakeQuant(Affine):
-    """Fake-quant with its bounds as inputs, in steps from zero, so that one program serves every integer format."""
+    """Fake-quant with its bounds as inputs, in steps from zero, so that one program serves every integer format.
+
+    Attributes:
+        float_type: The name of the format, if it is not an integer one.
+    """
 
     float_type: str | None = None
 
@@ -63,7 +67,8 @@ class _Simulation:
     """Computes, beside each tensor of codes, the real values that they stand for. Unused codes are then dropped."""
 
     def __init__(self, graph: Graph, keep: Collection[str]) -> None:
-        self.graph, self.keep = graph, keep
+        self.graph = graph
+        self.keep = keep
         self.draft = Draft.of(graph)
         self.real_values: dict[str, str] = {}
         self.encodings: dict[str, Encoding] = {}
@@ -86,9 +91,8 @@ class _Simulation:
             encoding = _encoding(node)
             real = node.inputs[0]
             if not self._same(self.encodings.get(real), encoding):
-                real = self._fake_quant(
-                    real, encoding, draft.fresh(f"{node.name}/real"), self._declare_real(node.output, real)
-                )
+                output = self._declare_real(node.output, real)
+                real = self._fake_quant(real, encoding, draft.fresh(f"{node.name}/real"), output)
             self._record(node.output, real, encoding)
         elif isinstance(op, ops.DynamicQuantize) and len(node.outputs) == 3:
             real = self._declare_real(node.output, node.inputs[0])
@@ -106,12 +110,11 @@ class _Simulation:
         self.encodings[codes] = encoding
 
     def _move(self, node: Node, moved: tuple[str, ...]) -> None:
+        """Moves the real values as a node moves these codes, if they all have one scale."""
         encoding = self.encodings.get(moved[0])
-        if (
-            encoding is None
-            or not self._per_tensor(encoding)
-            or not all(self._same(self.encodings.get(n), encoding) for n in moved)
-        ):
+        if encoding is None or not self._per_tensor(encoding):
+            return
+        if not all(self._same(self.encodings.get(name), encoding) for name in moved):
             return
         self.encodings.update(dict.fromkeys(node.outputs, encoding))
         if all(name in self.real_values for name in moved):
@@ -136,7 +139,9 @@ class _Simulation:
             self._record(node.output, real, encoding)
 
     def _dequantize(self, node: Node) -> None:
-        draft, codes, encoding = self.draft, node.inputs[0], _encoding(node)
+        draft = self.draft
+        codes = node.inputs[0]
+        encoding = _encoding(node)
         real = self.real_values.get(codes)
         if real and self._same(self.encodings[codes], encoding):
             dtype = draft.descriptors[node.output].dtype
@@ -175,6 +180,7 @@ class _Simulation:
         )
 
     def _fixed(self, names: tuple[str, ...]) -> bool:
+        """Whether these are constants that the caller cannot replace."""
         return all(name in self.graph.constants and name not in self.keep for name in names)
 
     def _per_tensor(self, encoding: Encoding) -> bool:

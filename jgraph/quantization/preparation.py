@@ -22,7 +22,7 @@ from jgraph.quantization.plan import Plan, Slot
 from jgraph.quantization.ranges import Range, Ranges
 from jgraph.quantization.recipe import Recipe, Rule
 from jgraph.quantization.settings import FLOAT, Settings
-from jgraph.quantization.weights.ties import find_ties
+from jgraph.quantization.weights.ties import find_ties, widen_tied_tables
 from jgraph.targets import DYNAMIC, get_target
 
 # A smaller table is more likely to hold anchors or thresholds than learned weights, and saves nothing.
@@ -67,7 +67,7 @@ def weight_slots(graph: Graph) -> Iterator[tuple[Slot, int]]:
         for index, axis in graph.weight_inputs(node):
             value = graph.constants.get(node.inputs[index])
             smallest = SMALLEST_TABLE if node.op.name.startswith("Gather") else 1
-            if value is not None and is_float(value.dtype) and value.size >= smallest:
+            if value is not None and is_float(value.dtype) and value.ndim > 1 and value.size >= smallest:
                 yield Slot(node.name, index), axis % value.ndim
 
 
@@ -85,7 +85,7 @@ def _start_plan(source: Graph, graph: Graph, recipe: Recipe, base: Settings) -> 
         for node in graph.nodes
         for index, body in enumerate(plannable_bodies(graph, node))
     }
-    plan = Plan(graph, recipe, settings, Ranges({}), ties=find_ties(graph, weights), bodies=bodies)
+    plan = widen_tied_tables(Plan(graph, recipe, settings, Ranges({}), ties=find_ties(graph, weights), bodies=bodies))
     _check_formats(plan)
     return plan
 

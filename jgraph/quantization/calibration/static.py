@@ -1,9 +1,12 @@
-"""Ranges without data: the table that Arm NN's quantizer uses, with its unsound entries replaced."""
+"""Ranges without data.
+
+Each op that mixes values has a fixed guess, as in Arm NN's quantizer. Where the range follows from the inputs' ranges,
+as for a clamp or an element-wise function, it is computed instead.
+"""
 
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -16,14 +19,15 @@ from jgraph.numerics.arrays import is_float
 from jgraph.ops.base import Elementwise
 from jgraph.passes.masks import masked_tensors
 from jgraph.quantization.placement.flow import activations, forwarding
+from jgraph.quantization.preparation import weight_names
 from jgraph.quantization.ranges import Range, Ranges, checked_range, union
 
 DEFAULT = Measured()
-# The widest entry of the table. Inputs beyond it are not the kind that the table was made for.
-TABLE_REACH = 20.0
+# The widest guess that an op makes. For inputs beyond it, such as raw pixels, the guesses grow in proportion.
+WIDEST_GUESS = 20.0
 
 
-def static_ranges(graph: Graph, inputs: Mapping[str, Any] | None = None) -> Ranges:
+def static_ranges(graph: Graph, inputs: Mapping[str, Range] | None = None) -> Ranges:
     """A range for every activation, from its op's rule and the ranges before it.
 
     Layers that mix values get a fixed guess, such as (-15, 15), which knows nothing of their weights. Calibrate
@@ -32,6 +36,18 @@ def static_ranges(graph: Graph, inputs: Mapping[str, Any] | None = None) -> Rang
     Args:
         graph: The float graph.
         inputs: The (minimum, maximum) of any inputs; (-15, 15) for the rest.
+
+    Returns:
+        The ranges, for `jg.quantize(graph, ranges=...)`.
+
+    Raises:
+        RecipeError: If the graph has no such input, or a range is invalid.
+
+    Example:
+        >>> import jgraph as jg
+        >>> graph = (jg.Stream((None, 4)) << jg.layers.Dense(2) << jg.layers.Relu(name="relu")).build()
+        >>> static_ranges(graph)["relu"]
+        (0.0, 15.0)
     """
     for name in inputs or {}:
         if name not in graph.inputs:
@@ -62,7 +78,8 @@ def static_ranges(graph: Graph, inputs: Mapping[str, Any] | None = None) -> Rang
             forwarded[node.output] = node.inputs[:1]
     forwarded = {name: forwarded[name] for name in tensors if name in forwarded}
     own = {name: found[name] for name in (*tensors, *constants) if name not in forwarded}
-    return Ranges(own, {name: "given" if name in given else "static" for name in own}, forwarded)
+    sources = {name: "given" if name in given else "static" for name in own}
+    return Ranges(own, sources, forwarded, weight_names(graph))
 
 
 def _is_made_of_masks(graph: Graph, tensor: str) -> bool:
@@ -94,9 +111,11 @@ def _output_range(graph: Graph, node: Node, found: dict[str, Range], guessed: se
     if isinstance(op, Elementwise) and all_float and len(inputs) <= 2 and not sums_guesses:
         low, high = _image(op, tuple(inputs))
         if math.isfinite(low) and math.isfinite(high):
-            return (min(low, table.low) if isinstance(op, ops.LeakyRelu) else low, high), any(guesses)
+            if isinstance(op, ops.LeakyRelu):
+                low = min(low, table.low)
+            return (low, high), any(guesses)
     data = [bounds for name, bounds in zip(node.inputs, inputs) if name not in graph.constants]
-    growth = max([1.0, *(abs(end) / TABLE_REACH for bounds in data for end in bounds if math.isfinite(end))])
+    growth = max([1.0, *(abs(end) / WIDEST_GUESS for bounds in data for end in bounds if math.isfinite(end))])
     return (table.low * growth, table.high * growth), True
 
 

@@ -14,11 +14,11 @@ from jgraph.quantization.ranges import Range, union
 EVERYTHING = (-math.inf, math.inf)
 
 # Where an activation flattens out: beyond these it moves by less than a tenth of an 8-bit step.
-SIGMOID_REACH = 8.0
+SIGMOID_SATURATION = 8.0
 SATURATION: dict[type[Op], Range] = {
-    ops.Sigmoid: (-SIGMOID_REACH, SIGMOID_REACH),
-    ops.Tanh: (-SIGMOID_REACH / 2, SIGMOID_REACH / 2),
-    ops.Silu: (-SIGMOID_REACH, math.inf),
+    ops.Sigmoid: (-SIGMOID_SATURATION, SIGMOID_SATURATION),
+    ops.Tanh: (-SIGMOID_SATURATION / 2, SIGMOID_SATURATION / 2),
+    ops.Silu: (-SIGMOID_SATURATION, math.inf),
     ops.HardSwish: (-3.0, math.inf),
     ops.Gelu: (-4.0, math.inf),
 }
@@ -27,13 +27,13 @@ SATURATION: dict[type[Op], Range] = {
 def activations(graph: Graph) -> list[str]:
     """The float tensors that depend on the inputs' values, in order. Shape arithmetic does not."""
     live = dict.fromkeys(graph.inputs)
-    fixed: set[str] = set()
+    never_quantized: set[str] = set()
     for node in graph.nodes:
         if node.op.reads_values and any(name in live for name in node.inputs):
             live.update(dict.fromkeys(node.outputs))
             if isinstance(node.op.ranges, NotQuantized) and not isinstance(node.op, ops.Dequantize | ops.FakeQuant):
-                fixed.update(node.outputs)
-    return [name for name in live if is_float(graph.descriptors[name].dtype) and name not in fixed]
+                never_quantized.update(node.outputs)
+    return [name for name in live if is_float(graph.descriptors[name].dtype) and name not in never_quantized]
 
 
 def value_inputs(graph: Graph, node: Node) -> tuple[str, ...]:
@@ -49,7 +49,7 @@ def value_inputs(graph: Graph, node: Node) -> tuple[str, ...]:
 
 
 def is_mover(graph: Graph, node: Node) -> bool:
-    """Whether a node's outputs can share the scale and zero point of its first input."""
+    """Whether a node only moves or picks values of its first input, so that its outputs can share that one's codes."""
     return value_inputs(graph, node) == node.inputs[:1] and bool(node.inputs) and not isinstance(node.op, ops.Where)
 
 
@@ -101,7 +101,8 @@ def forwarding(graph: Graph, tensors: list[str]) -> tuple[dict[str, tuple[str, .
         sources = value_inputs(graph, node)
         values = {name: graph.constants[name] for name in sources if name in graph.constants}
         usable = all(name in known or (name in values and values[name].size) for name in sources)
-        picks = isinstance(node.op, ops.Min | ops.Max)  # Their union is sound, but far too wide.
+        # The union of a Min's or a Max's inputs would hold its output, but is far too wide.
+        picks = isinstance(node.op, ops.Min | ops.Max)
         if sources and usable and not picks and all(np.isfinite(value).all() for value in values.values()):
             outputs = [name for name in node.outputs if name in known]
             forwarded |= dict.fromkeys(outputs, sources)

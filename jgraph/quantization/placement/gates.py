@@ -1,4 +1,4 @@
-"""Activations as they stand in a plan: rescaled by equalization, or gated, which integer kernels can compute."""
+"""Activation functions between equalized tensors, as a plan holds them until it becomes a graph."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from jgraph.ops.base import Elementwise
 
 @dataclass(frozen=True)
 class Rescaled(Elementwise):
-    """An activation on values that were divided by factors of at most 1. It lives only in plans."""
+    """An activation on channels that were divided by factors of at most 1: `activation(x * factors) / factors`."""
 
     activation: Op
 

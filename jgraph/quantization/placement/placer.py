@@ -213,7 +213,7 @@ class _Placer:
         if isinstance(node.op, ops.Cast):
             return "it only changes the type"
         if not operands:
-            return "it has no float input"
+            return "its inputs are indices, shapes or values that are not measured"
         if reason := self._why_not_worthwhile(node, operands):
             return reason
         if not all(name in self.live or name in self.graph.constants for name in operands):

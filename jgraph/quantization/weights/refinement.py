@@ -1,4 +1,9 @@
-"""Refits layers in order, each to undo the systematic error of the quantized layers before it."""
+"""Refits layers in order, each to undo the systematic error of the quantized layers before it.
+
+For each layer it runs the model with the weights rounded so far, and takes the difference from the float model at that
+layer's input: the drift. The part of the drift's effect that is a linear function of the input can be cancelled by
+changing the layer's weights, so they are rounded toward that changed target.
+"""
 
 import math
 from dataclasses import replace
@@ -21,19 +26,24 @@ from jgraph.quantization.weights.quantizing import compensable_layers, quantize_
 
 # Each refitted layer costs a pass over the data. All of them together may take about this many multiply-adds.
 BUDGET = 5e12
-FEWEST_LAYERS, MOST_LAYERS = 2, 64
+FEWEST_LAYERS = 2
+MOST_LAYERS = 64
+# Refining holds three more float copies of the weights. A model with more than this many is only compensated.
+MOST_WEIGHTS = 2**26
 
 
 def _layers_to_refine(plan: Plan, samples: Samples) -> list[str]:
-    """The layers whose rounding is "refined", or, in a large model, as many as the budget allows, evenly spaced."""
-    layers = [node.name for node in compensable_layers(plan) if plan.settings[node.name].rounding == "refined"]
-    if not layers:
+    """The layers whose rounding is "refined", or as many of them as the budget allows, evenly spaced."""
+    graph, compensable = plan.graph, compensable_layers(plan)
+    layers = [node.name for node in compensable if plan.settings[node.name].rounding == "refined"]
+    if not layers or sum(graph.constants[node.inputs[1]].size for node in compensable) > MOST_WEIGHTS:
         return []
-    graph = plan.graph
     example = sum(graph.descriptors[name].size for name in graph.inputs)
     values = sum(x.size for batch in samples.read("Sizing the data") for x in batch.inputs.values())
     count = np.clip(BUDGET / (total_work(graph) * values / example), FEWEST_LAYERS, MOST_LAYERS)
-    return layers[:: -math.ceil(len(layers) / count)][::-1]
+    # Counted from the end, since the last layer can undo the most.
+    from_the_end = layers[:: -math.ceil(len(layers) / count)]
+    return from_the_end[::-1]
 
 
 def refine(plan: Plan, samples: Samples) -> Plan:
@@ -53,11 +63,13 @@ def refine(plan: Plan, samples: Samples) -> Plan:
         for reading in prober.read(samples, "Sampling the float model")
     ]
     for name, found in track(matrices.items(), "Refining weights", len(layers)):
-        params, moments = samples.lower(_with_weights(plan), prober.tensors).params, Moments()
-        weight, wanted = found.stack(plan.graph.constants[plan.graph.node(name).inputs[1]]), [found.probe, *skips[name]]
+        params = samples.lower(_with_weights(plan), prober.tensors).params
+        weight = found.stack(plan.graph.constants[plan.graph.node(name).inputs[1]])
+        wanted = [found.probe, *skips[name]]
+        moments = Moments()
         for reading, saved in zip(prober.read(samples, "Measuring drift", wanted, params), tickets):
-            drifts = [reading.rows[probe] - spool.get(saved[probe]) for probe in wanted]
-            now, *drifts = (reading.without_padding(found.probe, x) for x in (reading.rows[found.probe], *drifts))
+            now = reading.without_padding(found.probe, reading.rows[found.probe])
+            drifts = [reading.without_padding(found.probe, reading.rows[x] - spool.get(saved[x])) for x in wanted]
             # Regressing on the noisy input would shrink the signal, which later layers do not average out.
             moments.add(found.rows(now - drifts[0]), found.shared_outputs(weight, *drifts))
             if name in plan.readers:
@@ -72,11 +84,15 @@ def _skip_probes(plan: Plan, layer: Node, probe: Probe) -> list[Probe]:
     It is the sum that must come right. A trained branch cancels some of its input's error there, and would no longer
     do so if it were fitted to its own float output.
     """
-    graph, bias = plan.graph, plan.bias_slot(layer)
+    graph = plan.graph
+    bias = plan.bias_slot(layer)
     end = graph.node(bias.node).output if bias else layer.output
-    add, output = graph.sole_consumer(end), graph.descriptors[end]
-    others = [name for name in add.inputs if name != end] if add and isinstance(add.op, ops.Add) else []
-    others = [name for name in others if name not in graph.constants and graph.descriptors[name].dims == output.dims]
+    add = graph.sole_consumer(end)
+    if add is None or not isinstance(add.op, ops.Add):
+        return []
+    output = graph.descriptors[end]
+    others = [name for name in add.inputs if name != end and name not in graph.constants]
+    others = [name for name in others if graph.descriptors[name].dims == output.dims]
     return [Probe(name, output_channel_axis(layer, output.ndim), probe.rows) for name in others]
 
 
