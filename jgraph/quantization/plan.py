@@ -111,7 +111,6 @@ class Plan:
     weights: Mapping[Slot, QuantizedWeight] = field(default_factory=dict)
     corrections: Mapping[str, Correction] = field(default_factory=dict)
     rescaled: Mapping[str, Rescaling] = field(default_factory=dict)
-    sqnr: Mapping[str, float] = field(default_factory=dict)
     repairs: Repairs | None = None
     steps: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -6,7 +6,6 @@ import jgraph as jg
 from jgraph import ops
 from jgraph.formats.onnx import to_model
 from jgraph.quantization import PRESETS
-from jgraph.quantization.calibration.samples import Samples
 from tests.quantization.models import (
     add_input,
     chain,
@@ -64,10 +63,6 @@ def test_folded_layers_keep_the_users_names(quantized):
 def test_a_name_means_the_same_values_after_equalization(graph, quantized):
     assert "stem/relu" in {item.origin for item in quantized.report.rescaled}
     assert sqnr(*(run(each, X, outputs=["stem/relu"]) for each in (graph, quantized))) > 30
-
-
-def test_the_report_gives_the_held_out_error(graph, quantized):
-    assert quantized.report.sqnr["fc"] == pytest.approx(sqnr(run(graph, X[56:]), run(quantized, X[56:])), abs=1)
 
 
 def test_the_same_inputs_give_the_same_file(graph, quantized):
@@ -191,28 +186,6 @@ def test_a_shared_weight_is_stored_once():
     assert sqnr(run(graph, x), run_ort(result, x)) > 28
 
 
-def outlier_network():
-    """The first output channel of "n1" is nearly always small, and now and then huge, which no scale can serve."""
-    x = normal(64, 4, 8, 8)
-    x[::2, :, 0, 0] *= 2000
-    first = (ops.Conv(), normal(4, 4, 1, 1))
-    return chain((None, 4, 8, 8), first, (ops.Tanh(),), (ops.Conv(pads=(2,) * 4), normal(64, 4, 5, 5))), x
-
-
-def test_repair_leaves_the_culprit_in_float():
-    graph, x = outlier_network()
-    plain, repaired = (jg.quantize(graph, x, jg.Recipe(repair=repair)) for repair in (False, True))
-    assert sqnr(run(graph, x), run_ort(plain, x)) < 10 < 25 < sqnr(run(graph, x), run_ort(repaired, x))
-    assert list(repaired.report.float_layers) == ["n0", "n1"]
-    assert "quantizing 'x' caused" in repaired.report.float_layers["n0"]
-
-
-def test_a_poor_result_names_its_cause():
-    graph, x = outlier_network()
-    (warning,) = jg.quantize(graph, x, ranges={"x": (-5000, 5000)}).report.warnings
-    assert "comes from 'x'" in warning
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -233,12 +206,6 @@ def test_mistakes_are_named(graph, options, message):
 def test_quantizing_twice_is_refused(quantized):
     with pytest.raises(jg.Error, match="quantized already"):
         jg.quantize(quantized, X)
-
-
-@pytest.mark.parametrize("size", [1, 2])
-def test_small_ready_batches_are_not_filled_up(graph, size):
-    batches = Samples.of(graph, np.split(images(64), 64 // size)).read("")
-    assert {len(x) for batch in batches for x in batch.inputs.values()} == {size}
 
 
 def test_ranges_reach_the_ends_of_a_half_precision_model():

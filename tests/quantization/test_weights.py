@@ -4,9 +4,9 @@ import pytest
 import jgraph as jg
 from jgraph import ops
 from jgraph.quantization.calibration import moments
-from jgraph.quantization.calibration.samples import Samples
+from jgraph.quantization.calibration.measurements import Measurements
 from jgraph.quantization.preparation import prepare
-from jgraph.quantization.quantizer import plan_activations
+from jgraph.quantization.steps import ACTIVATION_STEPS, run_steps
 from tests.quantization.models import add_input, chain, largest_pair, normal, run, start
 from tests.support import sqnr
 
@@ -97,8 +97,8 @@ def test_padding_counts_little_in_a_covariance():
     masked = builder.add(ops.Add(), scores, add_input(builder, "mask", None, 1, 1, 32))
     graph = builder.build([builder.add(ops.Softmax(axis=-1), masked)])
     data = {"x": normal(32, 32, 8) / 8, "mask": np.tile(np.where(real, 0, -1e9), (32, 1, 1, 1))}
-    samples = Samples.of(graph, data)
-    plan, survey = plan_activations(prepare(graph, jg.Recipe("w8"), None), samples)
-    _, found = survey.moments(plan, samples)["layer"]
+    measurements = Measurements(graph, data)
+    plan = run_steps(prepare(graph, jg.Recipe("w8"), None), measurements, ACTIVATION_STEPS)
+    _, found = measurements.moments(plan, ["layer"])["layer"]
     found.result(centred=False)
-    assert 32 * 4 < found.count < 32 * 6
+    assert 4 < found.count / len(measurements.fitted) < 6

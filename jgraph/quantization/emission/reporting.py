@@ -22,7 +22,6 @@ def report(plan: Plan) -> Report:
         target=plan.target.name,
         layers=tuple(_layers(plan)),
         tensors=tuple(_tensors(plan)),
-        sqnr=dict(plan.sqnr),
         repairs=plan.repairs,
         steps=plan.steps,
         warnings=(*plan.warnings, *_unused_ranges(plan)),

@@ -16,8 +16,7 @@ from jgraph.ir import Descriptor, Graph, Node
 from jgraph.passes.draft import Draft
 from jgraph.passes.fold_affine import output_channel_axis
 from jgraph.progress import track
-from jgraph.quantization.calibration.measurement import rounding_error
-from jgraph.quantization.calibration.moments import Matrices, Moments
+from jgraph.quantization.calibration.moments import Matrices, Moments, rounding_error
 from jgraph.quantization.calibration.probing import Probe, Prober
 from jgraph.quantization.calibration.samples import Samples
 from jgraph.quantization.plan import Plan, Slot
@@ -39,8 +38,7 @@ def _layers_to_refine(plan: Plan, samples: Samples) -> list[str]:
     if not layers or sum(graph.constants[node.inputs[1]].size for node in compensable) > MOST_WEIGHTS:
         return []
     example = sum(graph.descriptors[name].size for name in graph.inputs)
-    values = sum(x.size for batch in samples.read("Sizing the data") for x in batch.inputs.values())
-    count = np.clip(BUDGET / (total_work(graph) * values / example), FEWEST_LAYERS, MOST_LAYERS)
+    count = np.clip(BUDGET / (total_work(graph) * samples.census.values / example), FEWEST_LAYERS, MOST_LAYERS)
     # Counted from the end, since the last layer can undo the most.
     from_the_end = layers[:: -math.ceil(len(layers) / count)]
     return from_the_end[::-1]
