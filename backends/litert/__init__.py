@@ -2,7 +2,7 @@
 
 import functools
 
-from jgraph.backends.litert import decompose, export, kernels, legalize
+from jgraph.backends.litert import arithmetic, decompose, export, kernels, legalize, session
 from jgraph.formats.tflite import writing
 from jgraph.targets import DYNAMIC, FLOAT, Costs, Signature, Target, WeightConstraint
 
@@ -28,6 +28,8 @@ LITERT = Target(
     decompose=(decompose.for_litert,),
     unsupported=writing.faults,
     legalize=legalize.passes(kernels.LITERT_KERNELS, micro=False),
+    arithmetic=arithmetic.DEFAULT,
+    session=session.DefaultSession,
     writers={".tflite": export.write, ".cc": export.write},
     footprint=export.footprint,
 )
@@ -46,6 +48,8 @@ LITERT_MICRO = Target(
     decompose=(decompose.for_micro,),
     unsupported=functools.partial(writing.faults, missing_operators=kernels.NOT_IN_MICRO),
     legalize=legalize.passes(kernels.MICRO_KERNELS, micro=True),
+    arithmetic=arithmetic.MICRO,
+    session=session.MicroSession,
     writers={".tflite": export.write, ".cc": export.write},
     footprint=export.footprint,
 )

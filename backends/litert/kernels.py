@@ -103,7 +103,6 @@ _SHARED: dict[str, Kernel] = {
     **dict.fromkeys(("Silu", "HardSigmoid"), Kernel(INT8_OR_INT16, composite=True)),
     **dict.fromkeys(("Max", "Min"), _PICKS),
     "Concat": Kernel(INT8_OR_INT16, SameAsOutput()),
-    "Resize": Kernel(INT8_OR_INT16, SameAsInput(), refuses=_resize_refuses),
     "Sigmoid": Kernel(INT8_OR_INT16, ZERO_TO_ONE),
     "Tanh": Kernel(INT8_OR_INT16, MINUS_ONE_TO_ONE),
     "Softmax": Kernel(INT8_OR_INT16, ZERO_TO_ONE, avoid="8 bits would lose its small outputs"),
@@ -118,6 +117,7 @@ LITERT_KERNELS: dict[str, Kernel] = {
     # XNNPACK declines these two, so legalization builds them from operators that it takes.
     "HardSwish": Kernel(INT8_OR_INT16, composite=True),
     "AveragePool": Kernel(INT8_OR_INT16, composite=True, refuses=_average_pool_refuses),
+    "Resize": Kernel(INT8_OR_INT16, SameAsInput(), refuses=_resize_refuses),
     "Gelu": Kernel(INT8),
 }
 
@@ -126,6 +126,7 @@ MICRO_KERNELS: dict[str, Kernel] = {
     **_layers(MICRO_LAYER, None, None),
     "HardSwish": Kernel(INT8_OR_INT16),
     "AveragePool": Kernel(INT8_OR_INT16, SameAsInput(), refuses=_average_pool_refuses),
+    "Resize": Kernel(INT8, SameAsInput(), refuses=_resize_refuses),
     "Abs": Kernel(INT8_OR_INT16),
     "Pow": Kernel(INT8_OR_INT16, refuses=_power_refuses),
 }

@@ -24,6 +24,7 @@ def passes(kernels: Mapping[str, Kernel], micro: bool) -> tuple[Pass, ...]:
         to_standard_formats,
         codes.split_fake_quant,
         codes.to_signed_codes,
+        dynamic.round_block_scales,
         codes.transpose_stored_weights,
         codes.requantize_tables,
         functools.partial(lower_gates, kernels=kernels),
@@ -31,7 +32,7 @@ def passes(kernels: Mapping[str, Kernel], micro: bool) -> tuple[Pass, ...]:
         activations.separate_clamps,
         functools.partial(activations.build_composite_ops, kernels=kernels),
         codes.move_codes,
-        functools.partial(groups.fit_to_kernels, kernels=kernels),
+        functools.partial(groups.fit_to_kernels, kernels=kernels, integer_only=micro),
     ]
     if micro:
         rewrites += [decompose.without_missing_operators, codes.dequantize_float_weights]

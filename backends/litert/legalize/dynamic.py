@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from jgraph import ops
-from jgraph.backends.litert.legalize.codes import rewrite_where, stored_weight
+from jgraph.backends.litert.legalize.codes import input_grid, rewrite_where, stored_weight
 from jgraph.backends.litert.legalize.groups import weight_format
 from jgraph.formats.tflite.operators import LAYERS, is_fully_connected
 from jgraph.ir import Graph, GraphBuilder, Node
@@ -15,13 +15,14 @@ from jgraph.targets import DYNAMIC, Kernel
 
 # The kernel for weights in blocks takes int4 codes, in whole blocks of a multiple of this length.
 BLOCK_MULTIPLE = 32
+_HALF = np.finfo(np.float16)
 
 
 def use_hybrid_kernels(graph: Graph, kernels: Mapping[str, Kernel]) -> Graph:
     """Gives a DynamicQuantize and its Dequantize to exactly the layers that a hybrid kernel runs.
 
-    Those are the layers whose input is quantized at run time, and those with weights in blocks, which have no other
-    kernel. A layer that no hybrid kernel takes gets its input in float.
+    Those are the layers whose input is quantized at run time, and dense layers with float inputs and int4 weights,
+    which have no other fast kernel. A layer that no hybrid kernel takes gets its input in float.
     """
 
     def is_hybrid(node: Node) -> bool:
@@ -32,8 +33,10 @@ def use_hybrid_kernels(graph: Graph, kernels: Mapping[str, Kernel]) -> Graph:
             # XNNPACK has no hybrid kernel for groups, and its float one is faster than LiteRT's hybrid one.
             return node.op.group == 1 and _float_input(graph, node) is not None
         if found[1] == "block":
-            return is_fully_connected(graph, node) and _has_whole_blocks(graph, node)
-        return is_fully_connected(graph, node) and _float_input(graph, node) is not None
+            return is_fully_connected(graph, node) and _fits_block_kernel(graph, node.inputs[1])
+        # XNNPACK widens int8 weights when it loads a file, but takes int4 ones only in this kernel.
+        needs_kernel = found[0] == "int4" and input_grid(graph, node.inputs[0]) is None
+        return is_fully_connected(graph, node) and (needs_kernel or _float_input(graph, node) is not None)
 
     def matches(node: Node) -> bool:
         return isinstance(node.op, LAYERS) and (_float_input(graph, node) is not None or is_hybrid(node))
@@ -43,7 +46,7 @@ def use_hybrid_kernels(graph: Graph, kernels: Mapping[str, Kernel]) -> Graph:
         if is_hybrid(node):
             quantized = builder.add_node(ops.DynamicQuantize(), x, name=builder.fresh(f"{node.name}/quantize"))
             x = builder.add_step(node.name, ops.Dequantize(), *quantized.outputs)
-            weight = _as_the_kernel_stores_it(builder, node)
+            weight = _with_channel_scales(builder, node)
         return builder.append(replace(node, inputs=(x, weight, *node.inputs[2:])))
 
     return rewrite_where(graph, matches, rewire)
@@ -57,27 +60,37 @@ def _float_input(graph: Graph, node: Node) -> str | None:
     return source.inputs[0] if source and isinstance(source.op, ops.DynamicQuantize | DynamicFakeQuant) else None
 
 
-def _has_whole_blocks(graph: Graph, node: Node) -> bool:
-    source = stored_weight(graph, node.inputs[1])
-    assert source and isinstance(source.op, ops.Dequantize)
-    codes, scale, _ = (graph.constants[name] for name in source.inputs)
-    size, limits = source.op.block_size, np.finfo(np.float16)
-    fits_half = abs(scale).max() <= limits.max and np.median(abs(scale)) >= limits.smallest_normal
+def round_block_scales(graph: Graph) -> Graph:
+    """Rounds the scales of weights in blocks to float16, as the kernels for such weights store them."""
+
+    def round_scales(builder: GraphBuilder, node: Node) -> Node:
+        codes, scale, zero_point = node.inputs
+        halves = np.maximum(graph.constants[scale].astype(np.float16), _HALF.smallest_subnormal)
+        return builder.add_node(
+            node.op, codes, halves.astype(np.float32), zero_point, name=node.name, outputs=node.outputs
+        )
+
+    return rewrite_where(graph, lambda node: _fits_block_kernel(graph, node.output), round_scales)
+
+
+def _fits_block_kernel(graph: Graph, weight: str) -> bool:
+    source = stored_weight(graph, weight)
+    if not source or not isinstance(source.op, ops.Dequantize) or not source.op.block_size:
+        return False
+    codes, scale, zero_point = (graph.constants[name] for name in source.inputs)
+    size = source.op.block_size
     whole = size % BLOCK_MULTIPLE == 0 and codes.shape[source.op.axis] % size == 0
-    return codes.dtype.name == "int4" and whole and bool(fits_half) and bool((scale > 0).all())
+    fits_half = 0 < scale.min() <= scale.max() <= _HALF.max and np.median(scale) >= _HALF.smallest_normal
+    return codes.dtype.name == "int4" and codes.ndim == 2 and not zero_point.any() and whole and bool(fits_half)
 
 
-def _as_the_kernel_stores_it(builder: GraphBuilder, node: Node) -> str:
-    """A layer's weight with float16 scales for blocks, and otherwise with a scale for each channel."""
+def _with_channel_scales(builder: GraphBuilder, node: Node) -> str:
+    """A layer's weight. One scale is repeated for each channel, since XNNPACK's hybrid kernels need that."""
     source = stored_weight(builder, node.inputs[1])
     assert source and isinstance(source.op, ops.Dequantize)
     codes, scale, zero_point = (builder.constants[name] for name in source.inputs)
-    op = source.op
-    if op.block_size:
-        scale = np.maximum(scale.astype(np.float16), np.finfo(np.float16).smallest_subnormal).astype(np.float32)
-    elif scale.size == 1:
-        op = replace(op, axis=node.op.weight_axis(1, codes.ndim) or 0)
-        scale, zero_point = (np.full(codes.shape[op.axis], each.item(), each.dtype) for each in (scale, zero_point))
-    else:
+    if scale.size > 1:
         return node.inputs[1]
-    return builder.add_step(node.name, op, source.inputs[0], scale, zero_point)
+    axis = node.op.weight_axis(1, codes.ndim) or 0
+    parameters = (np.full(codes.shape[axis], each.item(), each.dtype) for each in (scale, zero_point))
+    return builder.add_step(node.name, ops.Dequantize(axis), source.inputs[0], *parameters)

@@ -63,8 +63,12 @@ class _Group:
         return self.nodes[0]
 
 
-def fit_to_kernels(graph: Graph, kernels: Mapping[str, Kernel]) -> Graph:
-    """The graph in which every integer operator is one that the runtime has."""
+def fit_to_kernels(graph: Graph, kernels: Mapping[str, Kernel], integer_only: bool) -> Graph:
+    """The graph in which every integer operator is one that the runtime has.
+
+    Args:
+        integer_only: An op on 16 bits whose only kernel takes 8 runs on that, and not in float.
+    """
     groups = [group for node in graph.nodes if (group := _find_group(graph, node))]
     if not groups:
         return graph
@@ -74,7 +78,7 @@ def fit_to_kernels(graph: Graph, kernels: Mapping[str, Kernel]) -> Graph:
 
     def fit(builder: GraphBuilder, node: Node) -> bool:
         if node.name in by_last:
-            _Fitter(graph, builder, by_last[node.name], converted).add(kernels)
+            _Fitter(graph, builder, by_last[node.name], converted).add(kernels, integer_only)
         return node.name in by_last or node.name in inner
 
     return rewrite(graph, fit)
@@ -136,8 +140,11 @@ class _Fitter:
         self.dtype = "int16" if "int16" in types else "int8"
         self.has_kernel_types = types <= {"int8", "int16"}
 
-    def add(self, kernels: Mapping[str, Kernel]) -> None:
+    def add(self, kernels: Mapping[str, Kernel], integer_only: bool) -> None:
         group, kernel = self.group, self._kernel(kernels)
+        if kernel is None and integer_only:
+            self.dtype = "int8"
+            kernel = self._kernel(kernels)
         output = group.nodes[-1].output
         if kernel is None:
             self.builder.add_step(group.node.name, ops.Identity(), self._add_nodes(group.operands), output=output)
@@ -162,7 +169,7 @@ class _Fitter:
             return None
         if isinstance(node.op, ops.MaxPool) and pool_fault(graph, node):
             return None
-        if isinstance(node.op, MOVERS):
+        if isinstance(node.op, MOVERS) or (isinstance(node.op, ops.Resize) and node.op.mode == "nearest"):
             return _ON_ONE_GRID if len(self.group.data) > 1 else Kernel(INT8_OR_INT16, SameAsInput())
         kernel = kernels.get(node.op.name)
         if kernel is None or kernel.refuses(graph, node) or not kernel.signature(self.dtype):
@@ -179,26 +186,28 @@ class _Fitter:
             return False
         if not all(_is_constant(graph, name) for name in group.operands[2:]):
             return False
-        largest = self._widened(self.grids[0]).scale * graph.constants[weight.inputs[1]].max()
-        return bool(largest / self._widened(group.result).scale < kernel.largest_rescale)
+        largest = self._in_kernel_type(self.grids[0]).scale * graph.constants[weight.inputs[1]].max()
+        return bool(largest / self._in_kernel_type(group.result).scale < kernel.largest_rescale)
 
-    def _widened(self, grid: Grid) -> Grid:
-        """A grid in the kernel's type that holds all the values of this one."""
-        return grid if grid.dtype == self.dtype else Grid(grid.scale / WIDENING, 0, self.dtype)
+    def _in_kernel_type(self, grid: Grid) -> Grid:
+        """A grid in the kernel's type that covers this one. A wider one holds each of its values exactly."""
+        if grid.dtype == self.dtype:
+            return grid
+        return Grid(grid.scale / WIDENING, 0, "int16") if self.dtype == "int16" else Grid.covering(*grid.range, "int8")
 
     def _result_grid(self, kernel: Kernel) -> Grid:
         if isinstance(kernel.scales, Fixed):
             return Grid(*kernel.scales.parameters[self.dtype], self.dtype)
         if isinstance(kernel.scales, SameAsInput):
-            return self.grids[0] if isinstance(self.group.node.op, MOVERS) else self._widened(self.grids[0])
-        return self.group.result if isinstance(kernel.scales, SameAsOutput) else self._widened(self.group.result)
+            return self.grids[0] if isinstance(self.group.node.op, MOVERS) else self._in_kernel_type(self.grids[0])
+        return self.group.result if isinstance(kernel.scales, SameAsOutput) else self._in_kernel_type(self.group.result)
 
     def _on_kernel_grid(self, tensor: str, tied: Grid | None) -> str:
         own = input_grid(self.graph, tensor)
         if tied:
             wanted = tied
         elif own and (own.dtype == self.dtype or not _is_constant(self.graph, tensor)):
-            wanted = self._widened(own)
+            wanted = self._in_kernel_type(own)
         else:
             value = constant_value(self.graph, tensor)
             assert value is not None

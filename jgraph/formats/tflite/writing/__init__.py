@@ -53,7 +53,12 @@ def to_bytes(graph: Graph, ends: Ends, *, micro: bool = False, missing_operators
     model = (None if micro else with_free_batch(graph, whole_model)) or whole_model(_examples(graph))
     if not micro:
         model.store_halves()
-    about = {"name": graph.name, "target": target_name(graph), "metadata": dict(graph.metadata), "report": None}
+    about = {
+        "name": graph.name,
+        "target": target_name(graph),
+        "metadata": dict(graph.metadata),
+        "channels_last": model.channels_last,
+    }
     return serialize(model, {"jgraph": json.dumps(about).encode()}, external_weights=not micro)
 
 

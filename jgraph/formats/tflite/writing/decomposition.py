@@ -212,9 +212,8 @@ def _triangle(e: Expansion, op: ops.Trilu, x: str, k: str = "") -> str:
     rows, columns = e.shape(x)[-2:]
     diagonals = np.arange(columns, dtype=np.int64) - np.arange(rows)[:, None]
     compare = ops.GreaterOrEqual() if op.upper else ops.LessOrEqual()
-    kept = compare(diagonals, np.int64(0) if not k else e.value(k)) if not k or e.value(k) is not None else None
-    mask = e(compare, diagonals, k) if kept is None else np.asarray(kept)
-    return e.finish(ops.Where(), mask, x, np.zeros((), e.descriptor(x).dtype))
+    kept = e(compare, diagonals, k or np.zeros((), np.int64))
+    return e.finish(ops.Where(), kept, x, np.zeros((), e.descriptor(x).dtype))
 
 
 def _gather(e: Expansion, op: ops.Gather, x: str, indices: str) -> str | None:

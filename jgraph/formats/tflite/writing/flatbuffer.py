@@ -153,14 +153,14 @@ class _Tables:
         )
 
     def _operator(self, operator: FlatOperator) -> Any:
-        key = (operator.code, isinstance(operator.options, bytes), _version(operator))
+        key = (operator.code, operator.custom_options is not None, _version(operator))
         stored = self.schema.OperatorT(
             opcodeIndex=self._opcodes.setdefault(key, len(self._opcodes)),
             inputs=[self._index[tensor] if tensor else -1 for tensor in operator.inputs],
             outputs=[self._index[tensor] for tensor in operator.outputs],
         )
-        if isinstance(operator.options, bytes):
-            stored.customOptions = np.frombuffer(operator.options, np.uint8)
+        if operator.custom_options is not None:
+            stored.customOptions = np.frombuffer(operator.custom_options, np.uint8)
         elif operator.options:
             table = _OPTIONS_TABLES.get(operator.code, operator.code.title().replace("_", "")) + "Options"
             fields = {name: self._option(name, value) for name, value in operator.options.items()}

@@ -20,7 +20,6 @@ from jgraph.formats.tflite.writing.windows import (
     pool_fault,
     pool_window,
     resize_kernel,
-    same_padding,
 )
 from jgraph.ir.evaluator import fold
 from jgraph.numerics import Quantization
@@ -42,9 +41,9 @@ def write_conv(t: Translator, operator: Operator, op: ops.Conv) -> None:
     outputs, inputs, *kernel = t.shape(weight_name, op.weight_order(ndim))
     window = _two_dimensional(op.window(t.shape(x_name), kernel))
     x, padding = _padded(t, _read_images(t, x_name, op), window)
-    options = {"padding": padding, "fusedActivationFunction": fused_activation(operator)}
+    options: dict[str, object] = {"padding": padding, "fusedActivationFunction": fused_activation(operator)}
     for axis, stride, dilation in zip("WHD", reversed(window.strides), reversed(window.dilations)):
-        options |= {f"stride{axis}": stride, f"dilation{axis}Factor": dilation}  # type: ignore[dict-item]
+        options |= {f"stride{axis}": stride, f"dilation{axis}Factor": dilation}
     if ndim > 4:
         if ndim > 5 or op.group > 1:
             raise UnsupportedError("it has more than three spatial axes, or three and groups")
@@ -53,7 +52,7 @@ def write_conv(t: Translator, operator: Operator, op: ops.Conv) -> None:
         code = "DEPTHWISE_CONV_2D"
         weight = t.read(weight_name, (inputs_axis, *kernel_axes, outputs_axis), (1, *window.kernel, outputs))
         # LiteRT ignores this field, but tflite-micro computes wrong values without it.
-        options["depthMultiplier"] = outputs // op.group  # type: ignore[assignment]
+        options["depthMultiplier"] = outputs // op.group
     else:
         code = "CONV_2D"
         weight = t.read(weight_name, (outputs_axis, *kernel_axes, inputs_axis), (outputs, *window.kernel, inputs))
@@ -80,9 +79,8 @@ def write_conv_transpose(t: Translator, operator: Operator, op: ops.ConvTranspos
     bias = _bias(t, operator) or _zero_bias(x, weight, weight.shape[0])
     y = _image_result(t, operator, op)
     padding = "SAME"
-    if same_padding(y.shape[1:3], replace(window, output=x.shape[1:3])) != list(window.padding) or not all(
-        size * stride == length for size, stride, length in zip(x.shape[1:3], window.strides, y.shape[1:3])
-    ):
+    # The padding is that of the convolution which would take this one's output back to its input.
+    if not is_same(y.shape[1:3], replace(window, output=x.shape[1:3])) or not is_plain_conv_transpose(op, window):
         # Compute all that the windows reach, and leave it to whoever reads the result to cut the edges off.
         padding = "VALID"
         edges = zip(window.padding, window.output)
@@ -118,7 +116,8 @@ def write_pool(t: Translator, operator: Operator, op: ops.MaxPool | ops.AverageP
     window = _two_dimensional(pool_window(op, t.shape(name)))
     x, y = _read_images(t, name, op), _image_result(t, operator, op)
     activation = fused_activation(operator)
-    options = dict(zip(("filterHeight", "filterWidth", "strideH", "strideW"), (*window.kernel, *window.strides)))
+    fields = ("filterHeight", "filterWidth", "strideH", "strideW")
+    options: dict[str, object] = dict(zip(fields, (*window.kernel, *window.strides)))
     if isinstance(op, ops.MaxPool):
         x, padding = _padded(t, x, window, _lowest(t, x))
         t.emit("MAX_POOL_2D", [x], y, padding=padding, fusedActivationFunction=activation, **options)
@@ -129,7 +128,7 @@ def write_pool(t: Translator, operator: Operator, op: ops.MaxPool | ops.AverageP
         # Zeros join every average. A factor for each position then corrects for those that should not have counted.
         x = _pad(t, x, window.padding)
         factors = (math.prod(window.kernel) / op.counts(t.shape(name))).astype(np.float32).reshape(*y.shape[1:3], 1)
-        options |= {"padding": "VALID"}  # type: ignore[dict-item]
+        options |= {"padding": "VALID"}
         if (factors == 1).all():
             t.emit("AVERAGE_POOL_2D", [x], y, fusedActivationFunction=activation, **options)
         else:
@@ -157,19 +156,14 @@ def _write_fully_connected(t: Translator, operator: Operator, weight_is_transpos
     weight = t.read(weight_name, (0, 1) if weight_is_transposed else (1, 0))
     last = len(t.shape(x_name)) - 1
     order = (*(axis for axis in t.order(x_name) if axis != last), last)
-    view, shape = t.view(x_name), t.shape(x_name, order) if last else (1, *t.shape(x_name))
+    shape = t.shape(x_name, order) if last else (1, *t.shape(x_name))
+    view = t.view(x_name)
     view = view.moved(view.positions.transpose(order))
+    # After a Flatten of channels-first images, the weight's columns can follow the stored order and spare a transpose.
     columns = np.argsort(view.positions[(0,) * last], kind="stable")
-    in_blocks = weight.quantization and weight.quantization.block_size
-    codes = t.writer(weight).inputs[0] if weight_name in t.stored_weights and t.writer(weight) else weight  # type: ignore[union-attr]
-    per_output = codes and (not codes.quantization or codes.quantization.scale.size == 1 or not codes.quantization.axis)
-    can_permute = codes and codes.data is not None and codes.shape == weight.shape and per_output and not in_blocks
-    if can_permute and (np.diff(columns) != 1).any():
-        # After a Flatten of channels-first images, the weight's columns follow the order in which values are stored.
-        assert codes and codes.data is not None
+    if (np.diff(columns) != 1).any() and (permuted := _with_columns(t, weight, columns)):
+        weight = permuted
         view = view.moved(view.positions[..., columns])
-        permuted = replace(codes, data=codes.data[:, columns])
-        weight = permuted if codes is weight else t.dequantize(permuted)
     x = t.materialize(view, shape)
     y = t.result(operator.outputs[0], order, (*shape[:-1], weight.shape[0]))
     t.emit(
@@ -180,6 +174,19 @@ def _write_fully_connected(t: Translator, operator: Operator, weight_is_transpos
         keepNumDims=len(shape) > 2,
         asymmetricQuantizeInputs=operator.kind == "dynamic",
     )
+
+
+def _with_columns(t: Translator, weight: FlatTensor, columns: np.ndarray) -> FlatTensor | None:
+    """A constant matrix with its columns in another order; None if its scales depend on their order."""
+    writer = t.writer(weight)
+    stored = writer.inputs[0] if writer and writer.code == "DEQUANTIZE" else weight
+    if stored is None or stored.data is None:
+        return None
+    scales = stored.quantization
+    if scales and scales.scale.size > 1 and (scales.block_size or scales.axis != 0):
+        return None
+    permuted = replace(stored, data=stored.data[:, columns])
+    return permuted if stored is weight else t.dequantize(permuted)
 
 
 def _write_batch_matmul(t: Translator, operator: Operator) -> None:
@@ -251,7 +258,7 @@ def _lowest(t: Translator, x: FlatTensor) -> FlatTensor | None:
     """What to pad with before a maximum; None if zero will do. XNNPACK pads only with zero."""
     if x.dtype.kind == "f":
         writer = t.writer(x)
-        activation = writer.options.get("fusedActivationFunction") if writer else None  # type: ignore[union-attr]
+        activation = writer.options.get("fusedActivationFunction") if writer else None
         return None if activation in ("RELU", "RELU6") else FlatTensor.constant(np.array(np.finfo(x.dtype).min))
     lowest = np.array(np.iinfo(x.dtype).min, x.dtype)
     if x.quantization and x.quantization.zero_point.item() == lowest:

@@ -49,23 +49,30 @@ class FlatOperator:
     Attributes:
         code: The schema's name for a builtin operator, such as "CONV_2D", or a custom operator's own name.
         inputs: None stands for an optional input that is left out.
-        options: The fields of its options table, with enums by name. A custom operator's options are bytes.
+        options: The fields of its options table, with enums by name.
+        custom_options: What a custom operator has in their place.
     """
 
     code: str
     inputs: list[FlatTensor | None]
     outputs: list[FlatTensor]
-    options: Mapping[str, object] | bytes = field(default_factory=dict)
+    options: Mapping[str, object] = field(default_factory=dict)
+    custom_options: bytes | None = None
 
 
 @dataclass(eq=False)
 class FlatModel:
-    """Operators in the order in which they run, and the inputs and outputs by the model's names."""
+    """Operators in the order in which they run, and the inputs and outputs by the model's names.
+
+    Attributes:
+        channels_last: The names of the inputs and outputs that are channels last here, and not in the graph.
+    """
 
     name: str
     inputs: dict[str, FlatTensor]
     outputs: dict[str, FlatTensor]
     operators: list[FlatOperator]
+    channels_last: list[str]
 
     def tensors(self) -> list[FlatTensor]:
         """Every tensor once: the inputs, the outputs, and then the rest in the order of their first use."""

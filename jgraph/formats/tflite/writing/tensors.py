@@ -83,7 +83,8 @@ def write_quantize(t: Translator, operator: Operator, op: ops.Quantize) -> None:
 def write_elementwise(t: Translator, operator: Operator, op: Op) -> None:
     names, result = operator.inputs, operator.outputs[0]
     dtype = t.graph.descriptors[names[0]].dtype
-    code, options = _elementwise_code(operator, op), {}
+    code = _elementwise_code(op)
+    options: dict[str, object] = {}
     if is_rsqrt(t.graph, operator.node):
         code, names = "RSQRT", names[:1]
     elif isinstance(op, ops.Cast) and dtype == t.graph.descriptors[result].dtype:
@@ -91,11 +92,11 @@ def write_elementwise(t: Translator, operator: Operator, op: Op) -> None:
     elif isinstance(op, ops.Add | ops.Sub | ops.Mul | ops.Div):
         options["fusedActivationFunction"] = fused_activation(operator)
     if isinstance(op, ops.Add | ops.Sub) and dtype == np.int16:
-        options["potScaleInt16"] = False  # type: ignore[assignment]
+        options["potScaleInt16"] = False
     elif isinstance(op, ops.LeakyRelu):
-        options["alpha"] = op.alpha  # type: ignore[assignment]
+        options["alpha"] = op.alpha
     elif isinstance(op, ops.Gelu):
-        options["approximate"] = op.approximate == "tanh"  # type: ignore[assignment]
+        options["approximate"] = op.approximate == "tanh"
     names = _without_broadcasts(t, names, result)
     order = _shared_order(t, names, result)
     shapes = [t.shape(name, order) for name in names]
@@ -241,10 +242,10 @@ def write_detections(t: Translator, operator: Operator, op: Op) -> None:
         FlatTensor.constant(t.values(name), name) if t.is_constant(name) else t.read(name) for name in operator.inputs
     ]
     outputs = [t.result(name) for name in operator.outputs]
-    t.append(FlatOperator("TFLite_Detection_PostProcess", inputs, outputs, options))
+    t.append(FlatOperator("TFLite_Detection_PostProcess", inputs, outputs, custom_options=options))
 
 
-def _elementwise_code(operator: Operator, op: Op) -> str:
+def _elementwise_code(op: Op) -> str:
     if isinstance(op, ops.Clip):
         return next(code for code, activation in FUSED_ACTIVATIONS.items() if activation == op)
     return ELEMENTWISE[type(op)]

@@ -64,7 +64,8 @@ class Ends:
 def translate(graph: Graph, ends: Ends, missing_operators: Collection[str]) -> tuple[FlatModel, dict[str, str]]:
     """A graph's model, and for each node that has no form in it, the reason. The model is whole only without those."""
     t = Translator(graph, missing_operators)
-    inputs = {name: _input(t, name, ends) for name in graph.inputs}
+    moved = {name: _image_order(graph, name) for name in graph.inputs if ends.channels_last}
+    inputs = {name: _input(t, name, moved.get(name), ends) for name in graph.inputs}
     faults = {}
     for operator in operators(graph):
         try:
@@ -75,13 +76,17 @@ def translate(graph: Graph, ends: Ends, missing_operators: Collection[str]) -> t
                 t.result(name)
     outputs: dict[str, FlatTensor] = {}
     for name in graph.outputs if not faults else ():
-        tensor = _output(t, name, ends)
+        order = t.order(name)
+        if ends.channels_last and len(order) > 2 and order == (0, *range(2, len(order)), 1):
+            moved[name] = order
+        tensor = _output(t, name, moved.get(name) or tuple(range(len(order))), ends)
         if tensor.data is not None or tensor in (*inputs.values(), *outputs.values()):
             tensor = t.emit("RESHAPE", [tensor, integers(tensor.shape)], tensor.like(tensor.shape))
         outputs[name] = tensor
     for name, tensor in (*inputs.items(), *outputs.items()):
         tensor.name = name
-    return FlatModel(graph.name, inputs, outputs, _needed(t.operators, outputs.values())), faults
+    channels_last = [name for name, order in moved.items() if order]
+    return FlatModel(graph.name, inputs, outputs, _needed(t.operators, outputs.values()), channels_last), faults
 
 
 def _write(t: Translator, operator: Operator) -> None:
@@ -95,8 +100,7 @@ def _write(t: Translator, operator: Operator) -> None:
     WRITERS[type(op)](t, operator, op)
 
 
-def _input(t: Translator, name: str, ends: Ends) -> FlatTensor:
-    order = _image_order(t.graph, name) if ends.channels_last else None
+def _input(t: Translator, name: str, order: Order | None, ends: Ends) -> FlatTensor:
     tensor = t.result(name, order)
     if ends.integers is not False and is_float(tensor.dtype):
         if quantization := _first_quantization(t.graph, name):
@@ -108,10 +112,7 @@ def _input(t: Translator, name: str, ends: Ends) -> FlatTensor:
     return tensor
 
 
-def _output(t: Translator, name: str, ends: Ends) -> FlatTensor:
-    order = tuple(range(len(t.shape(name))))
-    if ends.channels_last and len(order) > 2 and t.order(name) == (0, *order[2:], 1):
-        order = t.order(name)
+def _output(t: Translator, name: str, order: Order, ends: Ends) -> FlatTensor:
     if ends.integers is False or not is_float(t.graph.descriptors[name].dtype):
         return t.read(name, order)
     view = t.view(name)

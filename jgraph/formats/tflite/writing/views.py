@@ -26,9 +26,9 @@ LARGEST_RANK = 5
 
 
 class Stride(NamedTuple):
-    """`count` positions, each `step` further on than the last."""
+    """`length` positions, each `step` further on than the last."""
 
-    count: int  # type: ignore[assignment]
+    length: int
     step: int
 
 
@@ -112,7 +112,7 @@ class Mover:
         stored = sorted(moving, key=lambda stride: -stride.step)
         # Shape the tensor so that each stride walks along an axis of its own.
         steps = [tensor.size, *(stride.step for stride in stored)]
-        counts = [stride.count for stride in stored]
+        counts = [stride.length for stride in stored]
         if not stored or steps[-1] != 1:
             steps.append(1)
             counts.append(1)
@@ -128,10 +128,10 @@ class Mover:
             tensor = self._slice(tensor, shape, starts, counts)
         if stored != moving:
             permutation = [stored.index(stride) for stride in moving]
-            tensor = self._transpose(tensor, [stride.count for stride in stored], permutation)
+            tensor = self._transpose(tensor, [stride.length for stride in stored], permutation)
         if moving != strides:
-            repeated = [stride.count for stride in strides]
-            tensor = self.reshape(tensor, [stride.count if stride.step else 1 for stride in strides])
+            repeated = [stride.length for stride in strides]
+            tensor = self.reshape(tensor, [stride.length if stride.step else 1 for stride in strides])
             tensor = self._apply("BROADCAST_TO", tensor, [repeated], repeated)
         return tensor
 
@@ -179,7 +179,7 @@ def _strides_of_view(positions: np.ndarray) -> list[Stride]:
         if count == 1:
             continue
         if strides and strides[-1].step == count * step:
-            count *= strides.pop().count
+            count *= strides.pop().length
         strides.append(Stride(count, step))
     return strides
 

@@ -1,0 +1,177 @@
+"""Accuracy, size and speed of .tflite files, beside ai-edge-quantizer's and MLPerf Tiny's own.
+
+    python -m benchmarks.litert accuracy [MODEL ...] --peer PYTHON
+    python -m benchmarks.litert speed [MODEL ...] --peer PYTHON
+    python -m benchmarks.litert tiny
+
+PYTHON is an interpreter that has ai-edge-quantizer. Files are kept in --folder, and those found there are used again.
+"""
+
+import argparse
+import functools
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+import jgraph as jg
+from benchmarks.common import MOBILE, alternate, folder, model_path, photos, session
+
+CALIBRATION_PHOTOS = 128
+TARGETS = ("litert", "litert-micro")
+PEER = "ai-edge-quantizer"
+
+
+@functools.cache
+def calibration() -> np.ndarray:
+    return photos("calibration", CALIBRATION_PHOTOS)[0]
+
+
+def made(path: Path, make: Callable[[Path], object]) -> Path:
+    if not path.exists():
+        make(path)
+    return path
+
+
+def model_file(name: str, kind: str, options: argparse.Namespace) -> Path:
+    """A model's file: "float", a target's or the peer's. The float one has its channels last, as the peer needs."""
+
+    def make(path: Path) -> None:
+        if kind == PEER:
+            samples = made(path.with_name("samples.npy"), lambda to: np.save(to, calibration().transpose(0, 2, 3, 1)))
+            script = Path(__file__).with_name("litert_peer.py")
+            subprocess.run([options.peer, script, model_file(name, "float", options), samples, path], check=True)
+            return
+        graph = jg.load(model_path(name))
+        if kind == "float":
+            jg.save(graph, path, channels_last=True, shapes={graph.inputs[0]: (1, 3, 224, 224)})
+        else:
+            jg.save(jg.quantize(graph, calibration(), jg.Recipe(target=kind)), path)
+
+    return made(options.folder / f"{name}.{kind}.tflite", make)
+
+
+def interpreter_for(path: Path) -> Interpreter:
+    interpreter = Interpreter(model_path=str(path), num_threads=1)
+    interpreter.allocate_tensors()
+    return interpreter
+
+
+def encode(samples: np.ndarray, interpreter: Interpreter) -> np.ndarray:
+    """Real samples in the type and the layout of a file's input."""
+    (details,) = interpreter.get_input_details()
+    if tuple(details["shape"][1:]) != samples.shape[1:]:
+        samples = samples.transpose(0, 2, 3, 1)
+    scale, zero_point = details["quantization"]
+    return (np.rint(samples / scale) + zero_point).clip(-128, 127).astype(np.int8) if scale else samples
+
+
+def run(path: Path, samples: np.ndarray, engine: str = "litert", tensor: int | None = None) -> np.ndarray:
+    """A file's real outputs, or another tensor's, in the default interpreter.
+
+    tflite-micro takes seconds for each photo, so its outputs come from integer mode, which equals it bit for bit.
+    """
+    interpreter = Interpreter(model_path=str(path), experimental_preserve_all_tensors=tensor is not None)
+    interpreter.allocate_tensors()
+    index = interpreter.get_output_details()[0]["index"] if tensor is None else tensor
+    details = next(each for each in interpreter.get_tensor_details() if each["index"] == index)
+    if engine == "litert-micro":
+        simulate = jg.compile(jg.load(path), integer=True, target=engine)
+        outputs = [np.asarray(simulate(encode(sample[None], interpreter))) for sample in samples]
+    else:
+        outputs = []
+        for sample in samples:
+            interpreter.set_tensor(interpreter.get_input_details()[0]["index"], encode(sample[None], interpreter))
+            interpreter.invoke()
+            outputs.append(interpreter.get_tensor(index))
+    scale, zero_point = details["quantization"]
+    return (np.concatenate(outputs).astype(np.float32) - zero_point) * (scale or 1)
+
+
+def scores(reference: np.ndarray, logits: np.ndarray, labels: np.ndarray) -> str:
+    sqnr = 10 * np.log10(np.square(reference).sum() / np.square(reference - logits).sum())
+    top_1, agreement = (100 * np.mean(logits.argmax(1) == each) for each in (labels, reference.argmax(1)))
+    return f"SQNR {sqnr:5.1f} dB  top-1 {top_1:5.2f}%  agreement {agreement:5.2f}%"
+
+
+def cpu_operators_in_vela(path: Path) -> str:
+    with tempfile.TemporaryDirectory() as output:
+        arguments = [path, "--accelerator-config", "ethos-u55-128", "--output-dir", output]
+        done = subprocess.run([sys.executable, "-m", "ethosu.vela", *arguments], capture_output=True, text=True)
+    return next(line for line in done.stdout.splitlines() if line.startswith("CPU operators"))
+
+
+def accuracy(options: argparse.Namespace) -> None:
+    """Scores every third validation photo against the ONNX file in ONNX Runtime."""
+    images, labels = (each[::3] for each in photos("validation"))
+    for name in options.models:
+
+        def run_float(path: Path, name: str = name) -> None:
+            runtime = session(model_path(name))
+            np.save(
+                path, np.concatenate([runtime.run(None, {runtime.get_inputs()[0].name: x[None]})[0] for x in images])
+            )
+
+        reference = np.load(made(options.folder / f"{name}.logits.npy", run_float))
+        for kind in options.kinds:
+            path = model_file(name, kind, options)
+            line = scores(reference, run(path, images, kind), labels)
+            print(f"{name:22} {kind:18} {line}  {path.stat().st_size / 1e6:5.2f} MB", flush=True)
+
+
+def speed(options: argparse.Namespace) -> None:
+    """Times the default interpreter on one thread. Only jgraph's file has to quantize and transpose its input."""
+    for name in options.models:
+        contenders = {}
+        for kind in ("float", "litert", PEER):
+            interpreter = interpreter_for(model_file(name, kind, options))
+            interpreter.set_tensor(interpreter.get_input_details()[0]["index"], encode(calibration()[:1], interpreter))
+            interpreter.invoke()
+            contenders[kind] = interpreter.invoke
+        times = alternate(contenders, rounds=5)
+        ratios = "  ".join(f"{times[kind] / times['litert']:.2f}× {kind}" for kind in ("float", PEER))
+        print(f"{name:22} {1e3 * times['litert']:.1f} ms  {ratios}", flush=True)
+
+
+def tiny(options: argparse.Namespace) -> None:
+    """Scores MLPerf Tiny's ResNet-8 by its logits, which its last operator turns into probabilities."""
+    data, files = np.load(folder("JGRAPH_DATA") / "cifar10.npz"), folder("JGRAPH_DATA") / "tflite"
+    images, source = data["test_x"].astype(np.float32), files / "tiny_ic_float.tflite"
+
+    def logits(path: Path) -> np.ndarray:
+        operators = Interpreter(model_path=str(path))._get_ops_details()
+        (softmax,) = (operator for operator in operators if operator["op_name"] == "SOFTMAX")
+        return run(path, images, tensor=softmax["inputs"][0])
+
+    def quantize(path: Path, target: str) -> None:
+        jg.save(jg.quantize(jg.load(source), data["calibration_x"].astype(np.float32), jg.Recipe(target=target)), path)
+
+    reference, paths = logits(source), {"official": files / "tiny_ic_int8.tflite"}
+    for target in TARGETS:
+        paths[target] = made(options.folder / f"resnet8.{target}.tflite", functools.partial(quantize, target=target))
+    for kind, path in paths.items():
+        line = scores(reference, logits(path), data["test_y"])
+        print(f"resnet8 {kind:13} {line}  {path.stat().st_size:,} bytes", flush=True)
+    print("Vela, resnet8:", cpu_operators_in_vela(paths["litert-micro"]))
+
+
+def vela(options: argparse.Namespace) -> None:
+    for name in options.models:
+        print(f"Vela, {name}:", cpu_operators_in_vela(model_file(name, "litert-micro", options)))
+
+
+if __name__ == "__main__":
+    measures = {each.__name__: each for each in (accuracy, speed, tiny, vela)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("models", nargs="*", default=["resnet18", *MOBILE])
+    parser.add_argument("--kinds", nargs="+", default=[*TARGETS, PEER], help="the files to score")
+    parser.add_argument("--peer", default=sys.executable)
+    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()) / "jgraph-litert")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(exist_ok=True)
+    measures[arguments.measure](arguments)
