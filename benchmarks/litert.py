@@ -50,7 +50,7 @@ def model_file(name: str, kind: str, options: argparse.Namespace) -> Path:
         if kind == "float":
             jg.save(graph, path, channels_last=True, shapes={graph.inputs[0]: (1, 3, 224, 224)})
         else:
-            jg.save(jg.quantize(graph, calibration(), jg.Recipe(target=kind)), path)
+            jg.save(jg.quantize(graph, calibration(), target=kind), path)
 
     return made(options.folder / f"{name}.{kind}.tflite", make)
 
@@ -107,11 +107,12 @@ def cpu_operators_in_vela(path: Path) -> str:
 
 def accuracy(options: argparse.Namespace) -> None:
     """Scores every third validation photo against the ONNX file in ONNX Runtime."""
-    images, labels = (each[::3] for each in photos("validation"))
+    scored = made(options.folder / "validation.npz", lambda to: np.savez(to, *(x[::3] for x in photos("validation"))))
+    images, labels = np.load(scored).values()
     for name in options.models:
 
         def run_float(path: Path, name: str = name) -> None:
-            runtime = session(model_path(name))
+            runtime = session(model_path(name), {"session.intra_op.allow_spinning": "0"})
             np.save(
                 path, np.concatenate([runtime.run(None, {runtime.get_inputs()[0].name: x[None]})[0] for x in images])
             )
@@ -148,7 +149,7 @@ def tiny(options: argparse.Namespace) -> None:
         return run(path, images, tensor=softmax["inputs"][0])
 
     def quantize(path: Path, target: str) -> None:
-        jg.save(jg.quantize(jg.load(source), data["calibration_x"].astype(np.float32), jg.Recipe(target=target)), path)
+        jg.save(jg.quantize(jg.load(source), data["calibration_x"].astype(np.float32), target=target), path)
 
     reference, paths = logits(source), {"official": files / "tiny_ic_int8.tflite"}
     for target in TARGETS:

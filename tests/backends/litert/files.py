@@ -43,16 +43,6 @@ def run_default(path, feeds):
     return {name: _decode(value, outputs[name]) for name, value in results.items()}
 
 
-def run_in_order(path, inputs):
-    """The raw outputs in the default interpreter, for a file that may have no signature."""
-    interpreter = Interpreter(model_path=str(path))
-    interpreter.allocate_tensors()
-    for details, value in zip(interpreter.get_input_details(), inputs, strict=True):
-        interpreter.set_tensor(details["index"], value)
-    interpreter.invoke()
-    return [interpreter.get_tensor(details["index"]) for details in interpreter.get_output_details()]
-
-
 def run_micro(path, *inputs):
     """The first output in tflite-micro, for each sample in turn."""
     interpreter = micro.Interpreter.from_file(str(path), arena_size=2**22)

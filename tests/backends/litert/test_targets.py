@@ -9,6 +9,7 @@ import jgraph as jg
 from jgraph import ops
 from jgraph.errors import UnsupportedError
 from jgraph.ir import Descriptor, GraphBuilder, evaluate
+from tests import tflite
 from tests.backends.litert import files
 from tests.backends.litert.networks import NETWORKS, samples
 from tests.support import sqnr
@@ -200,5 +201,7 @@ def test_a_loaded_file_is_saved_again_with_the_same_results(name, data_dir, path
     graph = jg.load(source)
     jg.save(graph, path)
     inputs = [rng.integers(0, 100, each.shape).astype(each.dtype) for each in map(graph.descriptor, graph.inputs)]
-    for expected, actual in zip(files.run_in_order(source, inputs), files.run_in_order(path, inputs), strict=True):
+    for expected, actual in zip(
+        *(tflite.run_default(each.read_bytes(), inputs) for each in (source, path)), strict=True
+    ):
         np.testing.assert_array_equal(actual, expected)
