@@ -88,8 +88,6 @@ def older_form(
             inputs[index] = None
     while len(inputs) > schema.min_input and not is_given(inputs[-1]):
         inputs.pop()
-    if set(attributes.get("dilations", ())) == {1} and "dilations" not in schema.attributes:
-        del attributes["dilations"]
     if len(inputs) > schema.max_input or not attributes.keys() <= schema.attributes.keys():
         raise OpsetTooOld
     texts = ((name, value) for name, value in attributes.items() if isinstance(value, str))

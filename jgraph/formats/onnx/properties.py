@@ -24,10 +24,12 @@ _DOC_KEY, _GRAPH_DOC_KEY, _DOMAIN_KEY, _VERSION_KEY = (
 # No later opset has an op that jgraph could write where the source had older ones.
 _LAST_OPSET_THAT_MATTERS = 22
 
-# The report's entries with a row for each layer or tensor, which are stored compressed.
-_TABLES = ("layers", "tensors", "rescaled")
+# The entries of the report that stay plain JSON. The rest have a row for each layer or tensor, and are compressed.
+_SUMMARY = ("recipe", "target", "sqnr", "steps", "warnings", "check")
 _TABLES_KEY = "tables"
 _LARGEST_TABLES_BYTES = 2**28
+# Text has no alignment for the coder to learn.
+_COMPRESSION = {"id": lzma.FILTER_LZMA2, "dict_size": 2**22, "pb": 0}
 
 
 def with_properties(graph: Graph, model: ModelProto, opset: int | None) -> Graph:
@@ -81,13 +83,13 @@ def source_opset(graph: Graph) -> int:
 
 def _encode_report(report: Report) -> str:
     """JSON, in which the tables are one compressed entry. They are stored by column, which compresses better."""
-    summary = report.to_dict()
-    columns = {}
-    for name in _TABLES:
-        rows = summary.pop(name)
-        columns[name] = {key: [row[key] for row in rows] for key in (rows[0] if rows else ())}
-    summary[_TABLES_KEY] = base64.b85encode(lzma.compress(_compact(columns).encode(), preset=4)).decode()
-    return _compact(summary)
+    details = report.to_dict()
+    summary = {name: details.pop(name) for name in _SUMMARY}
+    tables = {name: rows for name, rows in details.items() if isinstance(rows, tuple | list) and rows}
+    columns = {name: {key: [row[key] for row in rows] for key in rows[0]} for name, rows in tables.items()}
+    rest = {name: value for name, value in details.items() if name not in tables}
+    packed = lzma.compress(_compact([columns, rest]).encode(), filters=[_COMPRESSION])
+    return _compact({**summary, _TABLES_KEY: base64.b85encode(packed).decode()})
 
 
 def _decode_report(text: str) -> Report:
@@ -98,7 +100,9 @@ def _decode_report(text: str) -> Report:
             tables = unpacker.decompress(base64.b85decode(stored.pop(_TABLES_KEY)), _LARGEST_TABLES_BYTES)
         except lzma.LZMAError as error:
             raise FileError(f"the model's report is damaged: {error}.") from error
-        for name, columns in json.loads(tables).items():
+        by_name, rest = json.loads(tables)
+        stored.update(rest)
+        for name, columns in by_name.items():
             stored[name] = [dict(zip(columns, row)) for row in zip(*columns.values(), strict=True)]
     return Report.from_dict(stored)
 

@@ -32,7 +32,9 @@ def _windowed(e: Emitter, node: Node, op: Any) -> None:
     if isinstance(op, ops.ArgMaxPool):
         e.require(8)
         node = replace(node, outputs=(e.fresh(f"{node.name}/unused"), node.output))
-    write_regular(e, node, op, kernel_shape=kernel)
+    # Strides and dilations of 1 are the defaults.
+    defaults = {name: None for name in ("strides", "dilations") if set(getattr(op, name)) == {1}}
+    write_regular(e, node, op, kernel_shape=kernel, **defaults)
 
 
 def _with_portable_padding(

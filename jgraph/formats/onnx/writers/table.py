@@ -27,7 +27,7 @@ ONNX_NAMES = {
 
 def can_write(op: Op) -> bool:
     """Whether ONNX has a form for an op. A target's own ops name theirs in `onnx_name`, as "Op" or "domain.Op"."""
-    if type(op) in _WRITERS or hasattr(op, "onnx_name") or type(op).__module__.startswith("jgraph.backends."):
+    if type(op) in _WRITERS or hasattr(op, "onnx_name"):
         return True
     return getattr(ops, op.name, None) is type(op) and onnx.defs.has(ONNX_NAMES.get(op.name, op.name))
 
