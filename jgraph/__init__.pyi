@@ -26,6 +26,7 @@ from .ir import Op as Op
 from .numerics import Format as Format
 from .passes.compose import cut as cut
 from .passes.compose import join as join
+from .quantization import Measurements as Measurements
 from .quantization import Ranges as Ranges
 from .quantization import Recipe as Recipe
 from .quantization import Rule as Rule

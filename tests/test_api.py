@@ -9,7 +9,7 @@ import pytest
 import jgraph as jg
 
 NAMES = """
-    AccuracyWarning Descriptor Error Format Graph GraphBuilder Op Ranges Recipe Rule Stream SubStream
+    AccuracyWarning Descriptor Error Format Graph GraphBuilder Measurements Op Ranges Recipe Rule Stream SubStream
     calibrate check_export compare compile cut evaluate finetune join load quantize save sensitivity static_ranges
     to_nnx to_params trace trainable tune with_weights
     data display layers numerics ops targets zoo
