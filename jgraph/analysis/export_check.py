@@ -22,7 +22,7 @@ from jgraph.numerics.noise import NoiseMeter
 from jgraph.passes.host import split_at_host
 from jgraph.passes.nested import all_graphs, fits_examples
 from jgraph.quantization.placement.flow import activations
-from jgraph.quantization.precision.cost import work as multiply_adds
+from jgraph.quantization.precision.cost import multiply_adds
 from jgraph.targets import LayerKernel, Session, Target, target_for_file
 from jgraph.targets.fusion import code_bounds, is_per_tensor, is_static, quantizer
 

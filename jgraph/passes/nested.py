@@ -143,6 +143,3 @@ def _capturing(outer: GraphBuilder, body: Graph, inner_names: dict[str, str], we
         metadata={},
         report=None,
     )
-
-
-_captured, _with_weights_outside = captured, with_weights_outside

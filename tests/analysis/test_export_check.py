@@ -42,7 +42,7 @@ def test_reports_equality_kernels_reasons_and_speed(saved):
     assert check.speedup == check.reference_seconds / check.seconds
     assert "bit for bit on 6 samples" in str(check) and "% of the multiply-adds" in str(check)
     # conv, float conv, dynamic and dense, for 4 samples
-    assert check.integer_work == pytest.approx(1 - 128 * 8 / (128 * 72 + 128 * 8 + 128 * 16 + 16 * 4), rel=0.3)
+    assert check.integer_work == pytest.approx(1 - 128 * 8 / (128 * 72 + 128 * 8 + 128 * 16 + 16 * 4))
     assert [file.name for file in path.parent.iterdir()] == ["model.onnx"]
 
 

@@ -1,5 +1,6 @@
 """The forms of stored weights. All are made of standard ops on constants, which the runtime folds as it loads."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from jgraph.backends.onnxruntime.legalize.guards import Copy
 from jgraph.backends.onnxruntime.legalize.layers import transposed_dequantize
 from jgraph.formats.packing import pack
 from jgraph.ir import Graph, GraphBuilder, Node, Op
+from jgraph.ir.builder import Operand
 from jgraph.ir.graph import stored_bits
 from jgraph.ir.range_rules import Measured
 from jgraph.numerics.arrays import Array, along
@@ -84,30 +86,28 @@ def add_lookup(builder: GraphBuilder, node: Node, table: Node) -> Node | None:
     if codes.ndim != 2 or node.op.axis % 2 or "int" not in codes.dtype.name or (block_size and axis == 0):
         return None
 
-    def rows(name: str, role: str) -> str:
-        return builder.add(node.op, widened(builder, name), node.inputs[1], name=builder.step(node.name, role))
+    step = functools.partial(builder.add_step, node.name)
 
-    if scale.size == 1 or (axis == 1 and not block_size):
-        parameters = [table.inputs[1], widened(builder, table.inputs[2])]
-    elif block_size:
-        parameters = [rows(table.inputs[1], "scale"), rows(table.inputs[2], "zero_point")]
-    else:
-        # A row is one block.
-        block_size = codes.shape[1]
-        columns = (builder.constant(x[:, None], builder.step(table.name, "column")) for x in (scale, zero_point))
-        parameters = list(map(rows, columns, ("scale", "zero_point")))
-    gathered = builder.add(
-        node.op,
-        widened(builder, table.inputs[0]),
-        node.inputs[1],
-        name=node.name,
-        output=builder.step(node.name, "result"),
-    )
+    def rows(stored: Operand) -> str:
+        return step(node.op, stored, node.inputs[1])
+
+    result = builder.step(node.name, "result")
+    gathered = builder.add(node.op, widened(builder, table.inputs[0]), node.inputs[1], name=node.name, output=result)
+    if scale.size > 1 and axis == 0:
+        # As a DequantizeLinear, each row would be a block, which needs opset 21.
+        steps = step(ops.Cast("float32"), gathered)
+        if zero_point.any():
+            steps = step(ops.Sub(), steps, rows(zero_point[:, None].astype(np.float32)))
+        step(ops.Mul(), steps, rows(scale[:, None]), output=node.output)
+        return builder.producer(node.output)
+    parameters = [table.inputs[1], widened(builder, table.inputs[2])]
+    if block_size and scale.size > 1:
+        parameters = list(map(rows, parameters))
     op = ops.Dequantize(builder.descriptors[gathered].ndim - 1, block_size)
-    values = builder.add_step(node.name, op, gathered, *parameters, output=node.output if scale.size == 1 else None)
+    values = step(op, gathered, *parameters, output=node.output if scale.size == 1 else None)
     if scale.size > 1:
         # No integer kernel may take these for an activation, which has one scale.
-        builder.add_step(node.name, Copy(), values, output=node.output)
+        step(Copy(), values, output=node.output)
     return builder.producer(node.output)
 
 

@@ -105,7 +105,8 @@ CASES = {
         lambda b: b.add(ops.Conv(), b.dynamic(b.x(1, 8, 5, 5)), b.weight(8, 8, 3, 3), b.floats(8)),
         "ConvInteger",
     ),
-    "table by row": (lookup, "DequantizeLinear"),
+    "table by row": (lookup, "Gather Mul"),
+    "table with zero points": (lambda b: lookup(b, dtype="uint4", zero_point=3), "Gather Sub Mul"),
     "table by column": (lambda b: lookup(b, axis=1), "DequantizeLinear"),
     "table with one scale": (lambda b: lookup(b, axis=None), "DequantizeLinear"),
     "table in blocks": (lambda b: lookup(b, axis=1, dtype="uint4", block_size=16, zero_point=3), "DequantizeLinear"),
@@ -176,7 +177,7 @@ def test_the_folded_dequantize_means_the_same_to_onnx_itself(name):
 
 
 def test_a_table_is_gathered_before_it_is_dequantized():
-    model = to_model(build("table by row")[0])
+    model = to_model(build("table in blocks")[0])
     (dequantize,) = (node for node in model.graph.node if node.op_type == "DequantizeLinear")
     assert set(dequantize.input) == {node.output[0] for node in model.graph.node if node.op_type == "Gather"}
 
@@ -193,3 +194,7 @@ def test_int8_stays_where_the_runtime_converts_it_itself():
     graph = b.build([b.pair(b.conv(image(b, 0.03, 0, "int8")), 0.03, 0, "int8")])
     assert onnx.TensorProto.UINT8 not in {tensor.data_type for tensor in to_model(graph).graph.initializer}
     assert ort_op_types(graph)["QLinearConv"] == 1
+
+
+def test_a_table_with_a_scale_for_each_row_needs_no_late_opset():
+    assert to_model(build("table by row")[0], opset=13).opset_import[0].version == 13

@@ -40,7 +40,7 @@ class OneBatch(quantization.CalibrationDataReader):
 
 
 @pytest.mark.parametrize(
-    ("spelling", "activations", "weights"),
+    ("form", "activations", "weights"),
     [
         ("QDQ", "QUInt8", "QInt8"),
         ("QDQ", "QUInt8", "QUInt8"),
@@ -50,19 +50,19 @@ class OneBatch(quantization.CalibrationDataReader):
         ("dynamic", None, "QUInt8"),
     ],
 )
-def test_the_runtimes_own_quantizer(tmp_path, spelling, activations, weights):
+def test_the_runtimes_own_quantizer(tmp_path, form, activations, weights):
     b, source, path = QdqBuilder(), tmp_path / "float.onnx", tmp_path / "quantized.onnx"
     jg.save(b.build([network(b)]), source)
-    # The precise option breaks kernels with int8 inputs, so those get 7-bit weights in its place.
-    signed = activations == "QInt8"
-    options = {"weight_type": quantization.QuantType[weights], "reduce_range": signed}
-    if spelling == "dynamic":
+    # 7-bit weights cannot saturate. The precise option breaks kernels with int8 inputs, and misses some of QOperator's.
+    narrow = activations == "QInt8" or form == "QOperator"
+    options = {"weight_type": quantization.QuantType[weights], "reduce_range": narrow}
+    if form == "dynamic":
         quantization.quantize_dynamic(source, path, **options)
     else:
-        options |= {"quant_format": quantization.QuantFormat[spelling], "per_channel": weights == "QInt8"}
+        options |= {"quant_format": quantization.QuantFormat[form], "per_channel": weights == "QInt8"}
         options["activation_type"] = quantization.QuantType[activations]
         quantization.quantize_static(source, path, OneBatch(b.feed), **options)
-    graph, expected = jg.load(path), run_ort(path, b.feed, config=None if signed else PRECISE)
+    graph, expected = jg.load(path), run_ort(path, b.feed, config=None if narrow else PRECISE)
     assert len(graph.weights) >= 6 and jg.evaluate(graph, b.feed).mode == "integer"
     np.testing.assert_array_equal(jg.compile(graph, integer=True)(b.feed), expected, strict=True)
 

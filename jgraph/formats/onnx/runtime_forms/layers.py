@@ -10,6 +10,7 @@ from jgraph.formats.onnx.ordering import all_nodes
 from jgraph.formats.onnx.properties import PRODUCER
 from jgraph.formats.onnx.provenance import FORM_KEY, OPERATORS, QDQ, ROUNDS_INPUTS_KEY, foreign_form
 from jgraph.ir import Graph, GraphBuilder, Node
+from jgraph.numerics.formats import INTEGER_TYPES
 from jgraph.ops.quantization import Affine
 from jgraph.passes.nested import all_graphs, map_graphs
 from jgraph.passes.rewrite import Rule, rewrite
@@ -29,15 +30,18 @@ _OPERATOR_PREFIXES = (
 
 def from_runtime(graph: Graph, model: ModelProto) -> Graph:
     """The graph that was read from a model, with its layers in jgraph's form and another tool's form noted."""
-    kinds = {type(node.op) for part in all_graphs(graph) for node in part.nodes}
-    if not any(issubclass(kind, Affine | ops.DynamicQuantize) for kind in kinds):
+    parts = list(all_graphs(graph))
+    kinds = {type(node.op) for part in parts for node in part.nodes}
+    tables = (part.constants.get(x.inputs[0]) for part in parts for x in part.nodes if isinstance(x.op, ops.Gather))
+    has_own_table = model.producer_name == PRODUCER and any(x is not None and x.itemsize <= 2 for x in tables)
+    if not has_own_table and not any(issubclass(kind, Affine | ops.DynamicQuantize) for kind in kinds):
         return graph
     rules: list[Rule] = [_scaled_sums] if kinds & {ops.ConvInteger, ops.MatMulInteger} else []
     if model.producer_name != PRODUCER:
         graph = replace(graph, metadata={**graph.metadata, **_provenance(model)})
     elif foreign_form(graph) != QDQ:
         if ops.Gather in kinds:
-            rules.append(_gathered_codes)
+            rules += [_gathered_codes, _scaled_rows]
         if kinds >= {ops.Gemm, ops.Transpose}:
             rules.append(_transposing_gemm)
     return map_graphs(graph, lambda part: rewrite(part, *rules)) if rules else graph
@@ -115,4 +119,32 @@ def _gathered_codes(builder: GraphBuilder, node: Node) -> Node | None:
     if block_size == codes.shape[1]:
         op, parameters = ops.Dequantize(0), [value[:, 0] for value in parameters]
     table = builder.add(op, gather.inputs[0], *parameters, name=builder.fresh(f"{gather.name}/table"))
+    return builder.append(Node(gather.name, gather.op, (table, gather.inputs[1]), node.outputs))
+
+
+def _scaled_rows(builder: GraphBuilder, node: Node) -> Node | None:
+    """(Cast(rows of codes) - rows of zero points) * rows of scales is the rows of the dequantized table."""
+    if not isinstance(node.op, ops.Mul):
+        return None
+    subtraction = _source(builder, node.inputs[0], ops.Sub)
+    cast = _source(builder, (subtraction or node).inputs[0], ops.Cast)
+    gather = cast and _source(builder, cast.inputs[0], ops.Gather)
+    if not gather or gather.op != ops.Gather():
+        return None
+    codes = builder.constants.get(gather.inputs[0])
+    if codes is None or codes.ndim != 2 or codes.dtype.name not in INTEGER_TYPES:
+        return None
+
+    def column(tensor: str) -> np.ndarray | None:
+        rows = _source(builder, tensor, ops.Gather)
+        if rows is None or (rows.op, rows.inputs[1]) != (gather.op, gather.inputs[1]):
+            return None
+        value = builder.constants.get(rows.inputs[0])
+        return value[:, 0] if value is not None and value.shape == (len(codes), 1) else None
+
+    scale = column(node.inputs[1])
+    zero_point = column(subtraction.inputs[1]) if subtraction else np.zeros(len(codes), np.float32)
+    if scale is None or zero_point is None or not np.array_equal(zero_point.astype(codes.dtype), zero_point):
+        return None
+    table = builder.add_step(gather.name, ops.Dequantize(0), gather.inputs[0], scale, zero_point.astype(codes.dtype))
     return builder.append(Node(gather.name, gather.op, (table, gather.inputs[1]), node.outputs))
