@@ -11,7 +11,7 @@ from jgraph.formats.tflite.writing.windows import (
     pool_fault,
     resize_kernel,
 )
-from jgraph.ir import Graph, Node
+from jgraph.ir import Descriptor, Graph, Node
 from jgraph.targets import DYNAMIC, Fixed, Kernel, SameAsInput, SameAsOutput, Signature
 
 # XNNPACK cannot rescale sums by this much, and then the default interpreter fails to load the whole model.
@@ -48,20 +48,23 @@ def _product_refuses(graph: Graph, node: Node) -> str | None:
 
 def _average_pool_refuses(graph: Graph, node: Node) -> str | None:
     assert isinstance(node.op, ops.AveragePool)
-    shape = graph.descriptors[node.inputs[0]].shape
+    x = graph.descriptors[node.inputs[0]]
     if fault := pool_fault(graph, node):
         return fault
-    if is_native_average_pool(node.op, shape) or as_convolution(node.op, shape):
+    if is_native_average_pool(node.op, x.shape) or as_convolution(node.op, x):
         return None
     return "its windows at the edges count fewer values than LiteRT's would"
 
 
-def as_convolution(op: ops.AveragePool, shape: tuple[int, ...]) -> ops.Conv | None:
+def as_convolution(op: ops.AveragePool, x: Descriptor) -> ops.Conv | None:
     """The depthwise convolution that sums an average pool's windows, if every window counts all its cells."""
-    if (op.counts(shape) != math.prod(op.kernel_shape)).any():
+    size_decides = op.ceil_mode or (op.auto_pad.startswith("SAME") and not op.count_include_pad)
+    if size_decides and any(x.dynamic[axis] for axis in op.spatial_axes(x.ndim)):
+        return None
+    if (op.counts(x.shape) != math.prod(op.kernel_shape)).any():
         return None
     return ops.Conv(
-        layout=op.layout, strides=op.strides, pads=op.pads, auto_pad=op.auto_pad, group=shape[op.channel_axis]
+        layout=op.layout, strides=op.strides, pads=op.pads, auto_pad=op.auto_pad, group=x.shape[op.channel_axis]
     )
 
 

@@ -61,9 +61,9 @@ def build_composite_ops(graph: Graph, kernels: Mapping[str, Kernel]) -> Graph:
             return False
         composite = kernels[op.name].composite
         if isinstance(op, ops.AveragePool):
-            shape = graph.descriptors[node.inputs[0]].shape
-            is_possible = not pool_fault(graph, node) and as_convolution(op, shape) is not None
-            return is_possible and (composite or not is_native_average_pool(op, shape))
+            x = graph.descriptors[node.inputs[0]]
+            is_possible = not pool_fault(graph, node) and as_convolution(op, x) is not None
+            return is_possible and (composite or not is_native_average_pool(op, x.shape))
         if isinstance(op, ops.HardSigmoid):
             return op.alpha > 0
         return composite or "int16" in (grid.dtype, result.dtype)
@@ -99,10 +99,10 @@ def _hard_gate_factors(builder: GraphBuilder, node: Node, op: ops.HardSigmoid, g
 
 
 def _pool_as_convolution(builder: GraphBuilder, node: Node, op: ops.AveragePool) -> Node:
-    shape = builder.descriptors[node.inputs[0]].shape
-    conv = as_convolution(op, shape)
+    x = builder.descriptors[node.inputs[0]]
+    conv = as_convolution(op, x)
     assert conv
-    axes = conv.weight_order(len(shape))
+    axes = conv.weight_order(x.ndim)
     ones = np.ones((conv.group, 1, *op.kernel_shape), np.int8).transpose(np.argsort(axes))
     scale = np.full(conv.group, 1 / math.prod(op.kernel_shape), np.float32)
     weight = builder.add_step(node.name, ops.Dequantize(axes[0]), ones, scale, np.zeros(conv.group, np.int8))

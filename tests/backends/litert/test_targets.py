@@ -44,7 +44,15 @@ def test_micro_files_are_integer_throughout_and_vela_takes_them(name, path):
     jg.save(graph, path)
     assert files.tensor_types(path) == {"INT8", "INT32"} and not graph.report.float_layers
     assert sqnr(expected, files.run_micro(path, x)) > 25
+    assert jg.check_export(graph, path, x).exact
     assert files.cpu_operators_in_vela(path) == 0
+
+
+@pytest.mark.parametrize("name", ["mobile", "detector"])
+def test_integer_mode_equals_the_default_interpreter(name, path):
+    graph, (x, _) = quantized(name, "w8a8-fast", "litert"), example(name)
+    jg.save(graph, path)
+    assert jg.check_export(graph, path, x).exact
 
 
 def test_micro_runs_16_bit_activations(path):
@@ -98,20 +106,32 @@ def test_micro_refuses_what_it_cannot_run(preset):
         quantized("mobile", preset, "litert-micro")
 
 
-@pytest.mark.parametrize("preset", ["w8", "w4"])
-def test_an_embedding_is_looked_up_without_widening_its_table(preset, path):
+@pytest.mark.parametrize(("preset", "tied"), [("w8", True), ("w4", False)])
+def test_an_embedding_is_stored_once_and_looked_up_without_widening_its_table(preset, tied, path):
     builder, rng = GraphBuilder(), np.random.default_rng(0)
     table = builder.constant(rng.normal(size=(100, 64)).astype(np.float32), "table")
     rows = builder.add(ops.Gather(), table, builder.input("ids", Descriptor((1, 5), np.int64)))
-    logits = builder.add(ops.MatMul(), rows, builder.add(ops.Transpose((1, 0)), table))
+    logits = builder.add(ops.MatMul(), rows, builder.add(ops.Transpose((1, 0)), table)) if tied else rows
     graph, ids = (
         jg.quantize(builder.build([logits]), None, jg.Recipe(preset, target="litert")),
         rng.permutation(5)[None],
     )
     jg.save(graph, path)
     assert "EMBEDDING_LOOKUP" in files.operator_codes(path)
-    assert path.stat().st_size < 100 * 64 * (1 if preset == "w8" else 0.5) + 3500
+    assert path.stat().st_size < graph.nbytes + 3000
     assert sqnr(evaluate(graph, {"ids": ids})[logits], run(graph, path, ids)) > 38
+
+
+def test_micro_takes_token_ids_and_gives_classes_in_32_bits(path):
+    builder, rng = GraphBuilder(), np.random.default_rng(0)
+    table, weight = (rng.normal(size=shape).astype(np.float32) for shape in ((50, 16), (16, 4)))
+    rows = builder.add(ops.Gather(), table, builder.input("ids", Descriptor((1, 3), np.int64, ("batch", None))))
+    logits = builder.add(ops.MatMul(), builder.add(ops.ReduceMean((1,), False), rows), weight)
+    source, ids = builder.build([builder.add(ops.ArgMax(1), logits)]), rng.integers(50, size=(64, 3))
+    jg.save(jg.quantize(source, ids, "w8a8-fast", target="litert-micro"), path)
+    assert files.tensor_types(path) == {"INT8", "INT32"}
+    classes = files.run_micro(path, ids.astype(np.int32))
+    assert np.mean(classes == (table[ids].mean(1) @ weight).argmax(1, keepdims=True)) > 0.95
 
 
 NARROW, WIDE, OTHER = (0.03, -5, np.int8), (0.0002, 0, np.int16), (0.021, 17, np.int8)

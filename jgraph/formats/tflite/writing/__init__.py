@@ -34,7 +34,8 @@ def to_bytes(graph: Graph, ends: Ends, *, micro: bool = False, missing_operators
     Args:
         graph: Its sizes that may vary are fixed at their examples, but for the batch where that can stay free.
         ends: What the inputs and outputs are like.
-        micro: The file is for tflite-micro, which cannot resize a batch or find weights behind the flatbuffer.
+        micro: The file is for tflite-micro, which has no free batch, no float16, no int64 and no weights after the
+            flatbuffer.
         missing_operators: The builtin operators that the runtime lacks.
 
     Raises:
@@ -51,7 +52,9 @@ def to_bytes(graph: Graph, ends: Ends, *, micro: bool = False, missing_operators
         return model
 
     model = (None if micro else with_free_batch(graph, whole_model)) or whole_model(_examples(graph))
-    if not micro:
+    if micro:
+        model.narrow_integers()
+    else:
         model.store_halves()
     about = {
         "name": graph.name,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from jgraph.errors import UnsupportedError
 from jgraph.numerics import Quantization
 
 # Below this many values, the DEQUANTIZE that widens a float16 weight takes more bytes than it saves.
@@ -78,6 +79,19 @@ class FlatModel:
         """Every tensor once: the inputs, the outputs, and then the rest in the order of their first use."""
         used = [tensor for operator in self.operators for tensor in (*operator.inputs, *operator.outputs) if tensor]
         return list(dict.fromkeys([*self.inputs.values(), *self.outputs.values(), *used]))
+
+    def narrow_integers(self) -> None:
+        """Makes 64-bit indices and counts 32 bits wide, which is all that tflite-micro's kernels take."""
+        for tensor in self.tensors():
+            if tensor.dtype == np.int64 and not tensor.quantization:
+                tensor.dtype = np.dtype(np.int32)
+                if tensor.data is not None:
+                    if not np.array_equal(tensor.data, tensor.data.astype(np.int32)):
+                        raise UnsupportedError(f"{tensor.name!r} needs 64 bits, and tflite-micro computes in 32.")
+                    tensor.data = tensor.data.astype(np.int32)
+        for operator in self.operators:
+            if "outputType" in operator.options:
+                operator.options = {"outputType": "INT32"}
 
     def store_halves(self) -> None:
         """Stores as float16 the weights that lose nothing by it, such as those of a half-precision model."""
