@@ -128,8 +128,12 @@ def _kind(evidence: Evidence, value: np.ndarray) -> MeasureName:
     is_wide = rows.ndim <= 3 and rows.shape[-1] >= LEAST_EMBEDDING
     if is_wide and not named_for_classes and _is_surely_embedding(evidence, rows):
         return "cosine"
-    if _labels_fit(evidence) or (named_for_classes and rows.ndim <= 3 and not _are_shares(rows)):
+    if value.ndim == 3 and value.shape[-1] == 1:
+        return "sqnr"  # One number for each anchor or time step.
+    if labels_fit(evidence) or (named_for_classes and rows.ndim <= 3 and not _are_shares(rows)):
         return "top-1"
+    if is_wide and any(given.shape[1:] == value.shape[1:] for given in evidence.results[0].batch.inputs.values()):
+        return "sqnr"  # A reconstruction of the input.
     if is_wide and not named_for_classes and rows.shape[-1] % EMBEDDING_STEP == 0:
         return "cosine"
     return "top-1" if rows.ndim == 2 and not _has_unlike_columns(rows) else "sqnr"
@@ -153,7 +157,8 @@ def _has_unlike_columns(rows: np.ndarray) -> bool:
     return bool(sizes.size > 1 and np.sort(sizes)[-1] > 10 * np.median(np.sort(sizes)[:-1]))
 
 
-def _labels_fit(evidence: Evidence) -> bool:
+def labels_fit(evidence: Evidence) -> bool:
+    """Whether the data has labels that could be classes of the output."""
     first = evidence.results[0]
     if first.batch.labels is None:
         return False

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jgraph.analysis.choosing import KINDS, Evidence, check_measure, choose
+from jgraph.analysis.choosing import KINDS, Evidence, check_measure, choose, labels_fit
 from jgraph.analysis.measures import Accuracy, MeasureName
 from jgraph.analysis.running import Mode, Results, Runner
 from jgraph.analysis.running import check_comparable as check_comparable
@@ -80,7 +80,7 @@ class Evaluation(Tabular):
             "fake-quant": "in fake-quant mode, which simulates quantization in float",
             "float": "in float",
         }[self.mode]
-        subject = "The outputs are" if self.measure == "ap" else f"The output {shorten(self.output)!r} is"
+        subject = "The outputs are" if self.measure == "ap" else f"The output '{shorten(self.output)}' is"
         choice = f"{subject} measured as {KINDS[self.measure]}."
         return [f"Evaluated on {counted(self.samples, 'sample')} {arithmetic}.", choice, *self.remarks]
 
@@ -172,7 +172,7 @@ def evaluate(
     needs_accuracy = labels is not None and not metrics
     kind, measures = choose(evidence, measure, may_be_detections=output is None, has_classes=needs_accuracy)
     accuracy = Accuracy(measured, source.classes, required=needs_accuracy)
-    if needs_accuracy or kind in ("top-1", "perplexity", "overlap"):
+    if needs_accuracy or kind == "top-1" or (kind in ("perplexity", "overlap") and labels_fit(evidence)):
         measures.insert(0, accuracy)
     meters = {name: NoiseMeter(name) for name in runner.dense if reference is not None}
     samples = 0

@@ -46,6 +46,7 @@ class Accuracy(Measure):
         self._required = required
         self._hits: dict[str, list[np.ndarray]] = defaultdict(list)
         self._obstacle = ""
+        self._one_above = 0  # How many predictions are their label plus one.
 
     def add(self, results: Results) -> None:
         labels = results.batch.labels
@@ -61,12 +62,20 @@ class Accuracy(Measure):
             return
         for name in hits[0]:
             self._hits[name].append(np.array([each[name] for each in hits]))
+        scores = results.outputs[-1][self._output]
+        if labels.size == len(scores) and is_float(scores.dtype):
+            self._one_above += int(np.sum(scores.reshape(len(scores), -1).argmax(-1) == labels.ravel() + 1))
 
     def scores(self) -> dict[str, Score]:
         return {name: mean_score(*np.concatenate(hits, axis=1)) for name, hits in self._hits.items()}
 
     def remarks(self) -> list[str]:
-        return [f"No accuracy: {self._obstacle}"] if self._obstacle else []
+        if self._obstacle:
+            return [f"No accuracy: {self._obstacle}"]
+        samples = sum(hits.shape[1] for hits in self._hits.get("top-1", ()))
+        if samples >= 8 and self._one_above > 0.4 * samples > 4 * sum(hits[-1].sum() for hits in self._hits["top-1"]):
+            return ["The predictions are often the label plus one. The model's class 0 may be a background class."]
+        return []
 
 
 class Agreement(Measure):

@@ -204,7 +204,7 @@ class Summary(Tabular):
             return ""
         order = {"ruined": 0, "under the floor": 1, "ok": 2}
         worst = min(check.outputs, key=lambda each: (order[each.verdict], each.sqnr is None, each.sqnr))
-        name = repr(shorten(worst.name, 30))
+        name = f"'{shorten(worst.name, 30)}'"
         which = f"The worst of {len(check.outputs)} outputs, {name}," if len(check.outputs) > 1 else "The output"
         figures = _figures(worst.sqnr, worst.agreement) if worst.finite else "NaN or infinity"
         samples = f"on {counted(check.samples, 'held-out sample')}"
@@ -279,7 +279,7 @@ class Summary(Tabular):
 
 
 def _outputs(names: list[str]) -> str:
-    first = f"the output {shorten(names[0], 30)!r}"
+    first = f"the output '{shorten(names[0], 30)}'"
     return first if len(names) == 1 else f"{first}, like {len(names) - 1} more,"
 
 

@@ -53,6 +53,8 @@ def test_embeddings_get_the_cosine_and_no_top_1(function, width):
         (jnp.matmul, normal(6, 1), X, "sqnr"),
         (lambda x, w: x @ w * np.float32([1, 300, 2]), normal(6, 3), X, "sqnr"),
         (jnp.matmul, normal(3, 3), IMAGES, "sqnr"),
+        (lambda x, w: jax.nn.sigmoid(x @ w)[..., None], normal(6, 50), X, "sqnr"),
+        (jnp.matmul, normal(64, 64), normal(20, 64), "sqnr"),
     ],
 )
 def test_top_1_is_only_for_class_scores(function, weight, x, measure):
@@ -67,6 +69,12 @@ def test_the_choice_can_be_overridden():
     for measure, message in (("ap", "needs decoded boxes"), ("perplexity", "token ids"), ("f1", "Choose from")):
         with pytest.raises(jg.Error, match=message):
             jg.evaluate(graph, X, reference=graph, measure=measure)
+
+
+def test_labels_that_leave_out_a_background_class_are_pointed_out():
+    graph = jg.trace(lambda x: jnp.pad(x, ((0, 0), (1, 0)), constant_values=-9), X[:2])
+    assert "background" in jg.evaluate(graph, X, labels=X.argmax(1)).remarks[0]
+    assert not jg.evaluate(graph, X, labels=X.argmax(1) + 1).remarks
 
 
 def language_model(table):
