@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 from jgraph.analysis.choosing import KINDS, Evidence, check_measure, choose, labels_fit
 from jgraph.analysis.measures import Accuracy, MeasureName
 from jgraph.analysis.running import Mode, Results, Runner
-from jgraph.analysis.running import check_comparable as check_comparable
 from jgraph.analysis.scores import Metric, Score, UserMetric
 from jgraph.backends.devices import DeviceLike
 from jgraph.data import Data, Labels, batches

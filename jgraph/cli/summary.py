@@ -1,5 +1,6 @@
 """What `jgraph quantize` ends with: whether the file can be shipped, the figures behind that, and what to do next."""
 
+import re
 import shutil
 import textwrap
 from dataclasses import dataclass, field
@@ -24,6 +25,9 @@ RUINED_DB = 6
 MOST_TOP_1_LOST = 0.01
 MOST_PERPLEXITY_ADDED = 0.1
 LEAST_SCORES = {"AP50": 0.9, "overlap": 0.9, "cosine": 0.98}
+LEAST_AGREEMENT = 0.85
+# How far the choice of samples alone may move an SQNR.
+CHANCE_DB = 3
 # Timings on a busy machine differ by about this much.
 LEAST_SPEEDUP = 1.1
 _OTHER_RUNTIMES = {"litert": "-o FILE.tflite", "openvino": "--target openvino"}
@@ -60,6 +64,10 @@ class Summary(Tabular):
         assert self.graph.report is not None
         return self.graph.report
 
+    @property
+    def _preset(self) -> str:
+        return self.report.recipe.removesuffix(" (edited)")
+
     def notes(self) -> list[str]:
         return [self.verdict()]
 
@@ -80,12 +88,12 @@ class Summary(Tabular):
         """At most `MOST_LINES` lines that fit the terminal."""
         width = min(max(shutil.get_terminal_size((100, 24)).columns, 80), 110) - 1
         wrap = textwrap.TextWrapper(width, break_on_hyphens=False, max_lines=4, placeholder=" ...")
-        verdict = [*wrap.wrap(printable(self.verdict())), ""]
+        verdict = [*_wrapped(self.verdict(), wrap), ""]
         wrap.subsequent_indent = " " * LABEL_WIDTH
         rows = {}
         for label, text in self.tables()[0].rows:
             wrap.initial_indent = label.ljust(LABEL_WIDTH)
-            rows[label] = wrap.wrap(printable(text))
+            rows[label] = _wrapped(text, wrap)
         for label in OPTIONAL_ROWS:
             if len(verdict) + sum(map(len, rows.values())) > MOST_LINES:
                 rows.pop(label, None)
@@ -117,17 +125,16 @@ class Summary(Tabular):
 
     def advice_for_accuracy(self) -> list[str]:
         """What to try for a result that is not accurate enough."""
-        preset = self.report.recipe.partition(" ")[0]
-        if not self.calibrated and preset != "w8":
+        if not self.calibrated and self._preset != "w8":
             first = "Give --data, so that the weights are rounded to suit it."
-        elif preset == "w8a8" and self.report.recipe == preset and self._is_micro():
-            first = "Try --recipe w8a16, or more varied --data."
-        elif preset == "w8a8" and self.report.recipe == preset:
-            first = f"Try more varied --data, --floor {self.floor + 10:g}, or --recipe w8, whose activations are float."
-        elif preset.startswith("w4"):
+        elif self._preset.startswith("w4"):
             first = "Try --recipe w8 or w8a8, whose weights have 8 bits."
-        else:
+        elif self._preset != "w8a8":
             first = "Try the default --recipe w8a8, which repairs the worst layers."
+        else:
+            wider = "--recipe w8a16" if self._is_micro() else "--recipe w8, whose activations stay in float"
+            higher = "" if self.report.under_floor else f", --floor {self.floor + 10:g}"
+            first = f"Try more varied --data{higher}, or {wider}."
         return [first, "jgraph sensitivity shows which tensors cause the error."]
 
     def _evaluated_under(self, least: float, sentence: str) -> str:
@@ -152,7 +159,17 @@ class Summary(Tabular):
                     return f"perplexity rises from {score.reference:,.1f} to {score.value:,.1f}."
             if score.value < LEAST_SCORES.get(name, 0):
                 return f"its {name} against the float model is only {score.value:.3f}."
-        return self._evaluated_under(self.floor, f"{{}} {under} ({{}}).")
+        return self._evaluated_under(self.floor, f"{{}} {under} ({{}}).") or self._unlike_calibration()
+
+    def _unlike_calibration(self) -> str:
+        """The quantizer's check has seen only the calibration data, which may not cover the other samples' values."""
+        result = self.evaluation
+        if result is None or not result.sqnr or (result.agreement or 0) >= LEAST_AGREEMENT:
+            return ""
+        worst = min(result.sqnr, key=result.sqnr.__getitem__)
+        if not self.on_new_samples or result.sqnr[worst] >= self.floor - CHANCE_DB:
+            return ""
+        return f"on unseen samples {_outputs([worst])} has an SQNR of only {Decibels(result.sqnr[worst])}."
 
     def _mismatch(self) -> str:
         if self.check and self.check.matters:
@@ -265,17 +282,26 @@ class Summary(Tabular):
         from jgraph.analysis.export_results import TINY_SECONDS
 
         assert self.check is not None
-        preset = self.report.recipe.partition(" ")[0]
         repairs = self.report.repairs
         if (self.check.reference_seconds or 0) < TINY_SECONDS:
             return f"{self.check.why_slow} No recipe changes that."
-        if preset in ("w8a16", "fp8", "w4a8", "w8", "w4"):
-            return f"The runtime has no faster kernels for {preset} on this model. --recipe w8a8 runs on integer ones."
-        smaller = "--recipe w8 is as small, and closer to float."
+        faster = "--recipe w8a8 computes on 8-bit integers."
+        if self._preset in ("w8", "w4"):
+            return f"Narrow weights alone save time only where reading them takes most of it. {faster}"
+        if self._preset in ("w8a16", "fp8"):
+            return f"The runtime has no fast kernels for {self._preset}. {faster}"
+        smaller = "If only size matters, --recipe w8 is closer to float."
         if repairs and repairs.time > LEAST_SPEEDUP:
             return f"The repairs cost the speed. A lower --floor trades accuracy for it. {smaller}"
         others = " or ".join(option for name, option in _OTHER_RUNTIMES.items() if name != self.report.target)
         return f"{self.check.why_slow} Another runtime may do better: try {others}. {smaller}"
+
+
+def _wrapped(text: str, wrap: textwrap.TextWrapper) -> list[str]:
+    """Lines that part neither a number from its unit nor an option from its value."""
+    no_break = "\N{NO-BREAK SPACE}"
+    text = re.sub(r"(\d(?= (?:dB|[kMG]?B|[mµ]?s)\b)|--recipe|--target|--report|-o) ", rf"\1{no_break}", printable(text))
+    return [line.replace(no_break, " ") for line in wrap.wrap(text)]
 
 
 def _outputs(names: list[str]) -> str:

@@ -20,7 +20,7 @@ CHECK = ExportCheck("Runtime 1", 16, {"y": Distance(1, 0, float("inf"))}, LAYERS
 
 def summary(report=REPORT, evaluation=EVALUATION, check=CHECK):
     graph = replace(GRAPH, report=report)
-    return Summary(graph, GRAPH, Path("out.onnx"), 20, 4000, evaluation=evaluation, size=1000, check=check).to_text()
+    return Summary(graph, GRAPH, Path("out.onnx"), 20, 4000, True, True, evaluation, 1000, check=check).to_text()
 
 
 def text(**parts):
@@ -37,7 +37,7 @@ def test_a_good_file():
     ("parts", "cause", "option"),
     [
         ({}, "and gain little from integers", "--target openvino"),
-        ({"report": replace(REPORT, recipe="w8a16")}, "no faster kernels for w8a16", "--recipe w8a8"),
+        ({"report": replace(REPORT, recipe="w8a16")}, "no fast kernels for w8a16", "--recipe w8a8"),
         ({"report": replace(REPORT, repairs=Repairs(("a",), (), 3, 1.8, 0))}, "repairs cost the speed", "--floor"),
         ({"check": replace(CHECK, seconds=2, layers=LAYERS[1:])}, "it is odd", "--recipe w8"),
     ],
@@ -64,6 +64,11 @@ def test_a_difference_from_the_simulation_is_weighed_against_the_quantization_er
 )
 def test_a_loss_in_the_fitting_measure_decides_even_above_the_floor(scores):
     assert text(evaluation=replace(EVALUATION, scores=scores)).startswith("Test it before you ship")
+
+
+def test_validation_samples_that_calibration_did_not_cover_decide_too():
+    evaluation = replace(EVALUATION, measure="sqnr", agreement=None, sqnr={"y": 9})
+    assert text(evaluation=evaluation).startswith("Test it before you ship: on unseen samples")
 
 
 def test_any_model_gets_at_most_twenty_lines_of_a_narrow_terminal(monkeypatch):
