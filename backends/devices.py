@@ -49,8 +49,9 @@ def jit(function: Callable[..., Any], device: DeviceLike = None, *, mesh: Mesh |
     if mesh is not None:
         options["out_shardings"] = NamedSharding(batch_mesh(mesh), PartitionSpec())
     found = find_device(device, mesh)
+    compiler_options = COMPILER_OPTIONS[found.platform] | options.pop("compiler_options", {})
     nested = jax.jit(function, **options)
-    outermost = jax.jit(function, compiler_options=COMPILER_OPTIONS[found.platform], **options)
+    outermost = jax.jit(function, compiler_options=compiler_options, **options)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -44,13 +44,23 @@ class _CompilerOptions(dict[str, Options]):
     """
 
     def __missing__(self, platform: str) -> Options:
-        wanted = _cpu_options() if platform == "cpu" else {}
-        self[platform] = {name: value for name, value in wanted.items() if xla_accepts(platform, name, value)}
+        self[platform] = _accepted(_cpu_options()) if platform == "cpu" else {}
         return self[platform]
 
 
 # Results must be right without these options, because a nested `jit` cannot take any.
 COMPILER_OPTIONS = _CompilerOptions()
+
+
+def float32_options(platform: str) -> Options:
+    """Further options for a program whose matrix products and convolutions are all float32.
+
+    On x86 they go to Eigen, which shares one product among the cores better than YNNPACK does, XLA's default library.
+    Eigen is slow for every other dtype.
+    """
+    if platform != "cpu" or not cpu_has("AVX2"):
+        return {}
+    return _accepted({"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"})
 
 
 def _cpu_options() -> Options:
@@ -62,10 +72,14 @@ def _cpu_options() -> Options:
     return options
 
 
+def _accepted(options: Options) -> Options:
+    return {name: value for name, value in options.items() if _cpu_compiler_accepts(name, value)}
+
+
 @functools.cache
-def xla_accepts(platform: str, name: str, value: str | int | bool) -> bool:
+def _cpu_compiler_accepts(name: str, value: str | int | bool) -> bool:
     """Whether XLA compiles with this option. One that it does not know is an error."""
-    with jax.core.eval_context(), jax.default_device(jax.local_devices(backend=platform)[0]):
+    with jax.core.eval_context(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         try:
             jax.jit(lambda x: x).lower(np.int32(0)).compile({name: value})
         except jax.errors.JaxRuntimeError:

@@ -79,6 +79,11 @@ class Code:
         """The inputs whose values decide shapes."""
         return frozenset(static_tensors(self.graph).intersection(self.graph.inputs))
 
+    @cached_property
+    def multiplies_only_float32(self) -> bool:
+        """Whether no kernel multiplies codes or floats of another width."""
+        return _multiplies_only_float32(self.graph)
+
     def _operand(self, name: str, value: Any) -> Array:
         if isinstance(value, Pinned):
             return value.value
@@ -112,6 +117,13 @@ def split_parameters(graph: Graph) -> tuple[Graph, dict[str, np.ndarray]]:
     fixed = {name: value for name, value in graph.constants.items() if name in static or _is_index(value)}
     params = {name: value for name, value in graph.constants.items() if name not in fixed}
     return replace(graph, constants=fixed), params
+
+
+def _multiplies_only_float32(graph: Graph) -> bool:
+    other_types = {"int8", "uint8", "bfloat16", "float64"}
+    has_other_type = any(descriptor.dtype.name in other_types for descriptor in graph.descriptors.values())
+    bodies = [body for node in graph.nodes for body in node.op.subgraphs]
+    return not has_other_type and all(map(_multiplies_only_float32, bodies))
 
 
 def _is_index(value: np.ndarray) -> bool:

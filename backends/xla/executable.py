@@ -28,7 +28,7 @@ from jgraph.backends.xla.program import Program, lower, select
 from jgraph.backends.xla.streams import core_count
 from jgraph.errors import DataError, GraphError
 from jgraph.ir import Descriptor, Graph
-from jgraph.machine import is_tracing
+from jgraph.machine import float32_options, is_tracing
 from jgraph.numerics.arrays import Array, is_64_bit, keep_width, to_jax
 from jgraph.passes.host import split_at_host
 from jgraph.passes.restore import with_tensors
@@ -181,7 +181,8 @@ def _jitted(launch: Launch) -> tuple[Any, Any]:
     def stream(params: Batch, others: Batch, chunks: Batch) -> Batch:
         return run_chunks(launch.code.apply, params, others, chunks)
 
-    return jit(whole, launch.device, mesh=launch.mesh), jit(stream, launch.device, mesh=launch.mesh)
+    options = float32_options(launch.code.platform) if launch.code.multiplies_only_float32 else {}
+    return jit(whole, launch.device, mesh=launch.mesh, compiler_options=options), jit(stream, launch.device)
 
 
 @functools.lru_cache(maxsize=4 * CACHED_PROGRAMS)

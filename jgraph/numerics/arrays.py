@@ -53,4 +53,15 @@ def divide_exactly(x: Array, divisor: Array) -> Array:
     """A true division. XLA would multiply by the reciprocal of a scalar or constant, which moves ties."""
     if namespace(x, divisor) is np:
         return x / divisor
+    return jax.lax.platform_dependent(x, jnp.asarray(divisor), cpu=_divide_each, default=_divide_in_float64)
+
+
+def _divide_each(x: Array, divisor: Array) -> Array:
     return x / jax.lax.optimization_barrier(jnp.broadcast_to(divisor, jnp.shape(x)))
+
+
+def _divide_in_float64(x: Array, divisor: Array) -> Array:
+    """A GPU's float32 division is approximate. Its float64 division is not, and rounding that again changes nothing."""
+    dtype = jnp.result_type(x, divisor)
+    with jax.enable_x64(True):
+        return _divide_each(jnp.asarray(x, np.float64), divisor.astype(np.float64)).astype(dtype)
