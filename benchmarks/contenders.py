@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import model_path, photos, seconds, session
-from benchmarks.networks import flax_network, torch_network
+from benchmarks.networks import flax_network
 
 SEQUENCE_LENGTH = 64
 
@@ -41,7 +41,7 @@ def process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
 
 
-def prepare(contender: str, model: str, quantized: Path, batch: int, device: str) -> float:
+def prepare(contender: str, model: str, quantized: Path, batch: int) -> float:
     """Gets this process ready for `turn`. Returns the seconds from a loaded model to the first result."""
     inputs = sample_inputs(model, batch)
     tool, _, mode = contender.partition(" ")
@@ -51,17 +51,14 @@ def prepare(contender: str, model: str, quantized: Path, batch: int, device: str
 
         graph = jg.load(path)
         start = time.perf_counter()
-        run = jg.compile(graph, device=device, integer=mode == "integer")
+        run = jg.compile(graph, integer=mode == "integer")
         _current["call"] = lambda: np.asarray(run(inputs))
     elif tool == "ORT":
         start = time.perf_counter()
         runtime = session(path, {"session.disable_quant_qdq": "1"} if mode == "fake-quant" else {})
         _current["call"] = lambda: runtime.run(None, inputs)
     else:
-        if tool == "PyTorch":
-            _current["call"] = torch_network(model, inputs["x"], "cuda" if device == "gpu" else device)
-        else:
-            _current["call"] = flax_network(model, inputs["x"], quantized=tool == "Qwix")
+        _current["call"] = flax_network(model, inputs["x"], quantized=tool == "Qwix")
         start = time.perf_counter()
     _current["call"]()
     return time.perf_counter() - start

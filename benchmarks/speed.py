@@ -1,4 +1,4 @@
-"""Times jgraph beside its peers, taking turns in one run: python -m benchmarks.speed --help."""
+"""Times jgraph beside its peers on a CPU, taking turns in one run: python -m benchmarks.speed --help."""
 
 import argparse
 import contextlib
@@ -20,14 +20,9 @@ from benchmarks.networks import NETWORKS
 ROWS = {
     "fake-quant": ("jgraph fake-quant", "ORT fake-quant", MODELS),
     "float": ("jgraph float", "ORT float", MODELS),
-    "integer": ("jgraph integer", "jgraph fake-quant", CNNS),
+    "integer": ("jgraph integer", "ORT fused", CNNS),
     "qwix": ("jgraph fake-quant", "Qwix fake-quant", tuple(NETWORKS)),
     "flax": ("jgraph fake-quant", "Flax float", tuple(NETWORKS)),
-    "torch": ("jgraph fake-quant", "PyTorch fake-quant", tuple(NETWORKS)),
-}
-DEFAULT_ROWS = {
-    "cpu": ["fake-quant", "float", "integer", "qwix", "flax", "min-max"],
-    "gpu": ["flax", "torch", "min-max"],
 }
 
 # Samples per second, by model, batch size and contender.
@@ -37,14 +32,13 @@ Rates = dict[tuple[str, int, str], float]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "min-max"])
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "min-max"], default=[*ROWS, "min-max"])
     parser.add_argument("--batches", nargs="+", type=int, default=[16, 1])
-    parser.add_argument("--device", choices=DEFAULT_ROWS, default="cpu", help="ONNX Runtime always runs on the CPU")
     parser.add_argument("--recipe", default="w8a8-fast", help="how the quantized files are made")
     parser.add_argument("--files", type=Path, help="a folder that keeps the quantized files between runs")
     parser.add_argument("--rounds", type=int, default=3, help="how many turns each contender gets")
     options = parser.parse_args()
-    rows = options.rows or DEFAULT_ROWS[options.device]
+    rows = options.rows
     print(", ".join(f"{name} {version(name)}" for name in ("jax", "onnxruntime", "flax")))
     if set(rows) & ROWS.keys():
         print(f"{'model':<24}{'batch':>5}  {'contender':<20}{'samples/s':>10}{'compile s':>11}{'peak GB':>9}")
@@ -54,7 +48,7 @@ def main() -> None:
             pairs = [ROWS[row][:2] for row in rows if row in ROWS and model in ROWS[row][2]]
             names = list(dict.fromkeys(name for pair in pairs for name in pair))
             path = (options.files or Path(temporary)) / f"{model}.{options.recipe}.onnx"
-            if "jgraph fake-quant" in names and not path.exists():
+            if any(not name.endswith("float") for name in names) and not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with contenders.process() as process:
                     process.submit(contenders.write_quantized, model, options.recipe, path).result()
@@ -62,7 +56,7 @@ def main() -> None:
     for batch in options.batches if rates else ():
         Console(width=120).print(ratios(rates, [row for row in rows if row in ROWS], options.models, batch))
     if "min-max" in rows:
-        time_min_max(options.device)
+        time_min_max("cpu")
 
 
 def race(model: str, names: list[str], quantized: Path, options: argparse.Namespace) -> Rates:
@@ -72,7 +66,7 @@ def race(model: str, names: list[str], quantized: Path, options: argparse.Namesp
         processes = {name: stack.enter_context(contenders.process()) for name in names}
         for batch in options.batches:
             compiling = {
-                name: process.submit(contenders.prepare, name, model, quantized, batch, options.device).result()
+                name: process.submit(contenders.prepare, name, model, quantized, batch).result()
                 for name, process in processes.items()
             }
             times = defaultdict(list)

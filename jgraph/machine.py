@@ -11,6 +11,8 @@ Options = dict[str, str | int | bool]
 
 # Before 0.11, XLA removes optimization barriers before it fuses loops, and does not use VNNI for int8 products.
 _BEFORE_JAX_0_11 = jax.__version_info__ < (0, 11)
+# The option that lists the kinds of op that XLA hands to the YNNPACK library.
+_YNNPACK_OPS = "xla_cpu_experimental_ynn_fusion_type"
 
 
 def cpu_has(feature: str) -> bool:
@@ -53,18 +55,21 @@ COMPILER_OPTIONS = _CompilerOptions()
 
 
 def float32_options(platform: str) -> Options:
-    """Further options for a program whose matrix products and convolutions are all float32.
+    """Further options for a program whose matrix products are all float32.
 
-    On x86 they go to Eigen, which shares one product among the cores better than YNNPACK does, XLA's default library.
+    On x86 they go to Eigen, which shares one product among the cores better than YNNPACK does.
     Eigen is slow for every other dtype.
     """
     if platform != "cpu" or not cpu_has("AVX2"):
         return {}
-    return _accepted({"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"})
+    return _accepted({_YNNPACK_OPS: "LIBRARY_FUSION_TYPE_REDUCE"})
 
 
 def _cpu_options() -> Options:
     options: Options = {"xla_cpu_prefer_vector_width": 512}
+    if cpu_has("AVX2"):
+        # This leaves convolutions to Eigen. YNNPACK, XLA's default library, is slower on all but wide images.
+        options[_YNNPACK_OPS] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
     if _BEFORE_JAX_0_11:
         # The first pass removes the barriers that stop XLA from recomputing a tensor for each of its readers.
         # The second compiles a tiny loop as one kernel, and fails on a loop that still holds a barrier.

@@ -24,9 +24,10 @@ Function = Callable[[Batch, Batch], Batch]
 # Each input's name, and its shape or its pinned value.
 Signature = tuple[tuple[str, tuple[int, ...] | Pinned], ...]
 
-# A chunk is as small as it can be, to stay in the cache, while its layers write this many values, and this many for
-# each weight. Fewer would not pay for starting it and for reading the weights again.
-LEAST_VALUES, VALUES_PER_WEIGHT = 2**21, 3
+# Small chunks stay in the cache. But a chunk's layers should write at least this many values, to repay starting it,
+LEAST_VALUES = 2**21
+# and at least this many for each weight, to repay reading all the weights again.
+VALUES_PER_WEIGHT = 3
 # The most values in a chunk's largest tensor. A program's scratch space holds about two of those, and from 32 MiB on
 # the C library takes fresh pages from the system for each call.
 MOST_VALUES = 3.4e6
@@ -73,13 +74,12 @@ def plan_split(graph: Graph, inputs: Signature, platform: str, devices: int = 1,
     size = examples[batched[0]].shape[0] if batched else 0
     if size < 2:
         return None
-    workers, count = devices, 1
+    workers = devices
+    count = 1
     if platform == "cpu":
         values, largest, weights = _sizes(graph, batched[0], examples[batched[0]].shape)
         workers = max(devices, min(streams, size, size * values // LEAST_VALUES))
-        enough = round(math.log2(max(LEAST_VALUES, VALUES_PER_WEIGHT * weights) / values))
-        wanted = 2 ** max(min(enough, math.floor(math.log2(MOST_VALUES / largest))), 0)
-        count = math.ceil(size / workers / wanted)
+        count = math.ceil(size / workers / _best_chunk(values, largest, weights))
     chunk = math.ceil(size / workers / count)
     if chunk == size or not splits(graph, examples, batched, (chunk, size)):
         return None
@@ -105,11 +105,20 @@ def run_traced(function: Function, params: Batch, inputs: Batch, split: Split, m
 
 def run_streamed(run: Callable[[Batch, Batch], Batch], inputs: Batch, split: Split) -> Batch:
     """Each worker's share as a call of its own to a jitted `run_chunks`, side by side on the CPU's cores."""
-    chunks, others = split.chunks({name: np.asarray(inputs[name]) for name in split.batched}), split.others(inputs)
+    chunks = split.chunks({name: np.asarray(inputs[name]) for name in split.batched})
+    others = split.others(inputs)
     starts = range(0, split.workers * split.count, split.count)
     shares = [{name: keep_width(x[start : start + split.count]) for name, x in chunks.items()} for start in starts]
     parts = in_streams(functools.partial(run, others), shares)
     return split.joined({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+
+
+def _best_chunk(values: int, largest: int, weights: int) -> int:
+    """How many samples a chunk should have on a CPU, as a power of two. The arguments are those of `_sizes`."""
+    worthwhile = max(LEAST_VALUES, VALUES_PER_WEIGHT * weights) / values
+    fitting = MOST_VALUES / largest
+    exponent = min(round(math.log2(worthwhile)), math.floor(math.log2(fitting)))
+    return 2 ** max(exponent, 0)
 
 
 def _sizes(graph: Graph, name: str, shape: tuple[int, ...]) -> tuple[int, int, int]:

@@ -19,7 +19,8 @@ from jgraph.backends.xla.transposed import spread_back
 from jgraph.numerics.arrays import Array, is_float
 
 # Weights beyond this leave no room for inputs in a core's first cache. Blocks of channels keep theirs in registers.
-MOST_CACHED_WEIGHTS, CHANNEL_BLOCK = 10_000, 32
+MOST_CACHED_WEIGHTS = 10_000
+CHANNEL_BLOCK = 32
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:
@@ -65,9 +66,10 @@ class DepthwiseConv(ConvKernel):
     """One input channel per group: a weighted sum of shifted slices."""
 
     def accumulate(self, x: Array, weight: Array, fill: Array = 0) -> Array:
-        window, dtype, channels = self.window(x.shape, weight.shape[:-2]), accumulator(x.dtype), weight.shape[-1]
+        window = self.window(x.shape, weight.shape[:-2])
+        channels = weight.shape[-1]
         x = x if channels == self.group else jnp.repeat(x, channels // self.group, axis=-1)
-        weight = weight.astype(dtype)
+        weight = weight.astype(accumulator(x.dtype))
         if weight.size <= MOST_CACHED_WEIGHTS or channels % CHANNEL_BLOCK:
             return weighted_sum(shifted_slices(x, window, fill), weight.reshape(-1, channels), (x.ndim - 1,))
         blocks = (channels // CHANNEL_BLOCK, CHANNEL_BLOCK)
@@ -81,7 +83,8 @@ class ThinConv(ConvKernel):
     """So few input channels, as in an image, that scaling a row of weights by each value beats gathering patches."""
 
     def accumulate(self, x: Array, weight: Array, fill: Array = 0) -> Array:
-        window, dtype = self.window(x.shape, weight.shape[:-2]), accumulator(x.dtype)
+        window = self.window(x.shape, weight.shape[:-2])
+        dtype = accumulator(x.dtype)
         shape = (len(x), *window.output, weight.shape[-1])
         # Images mostly arrive with channels first, and then this undoes the layout pass's transpose.
         slices = shifted_slices(jnp.moveaxis(x, -1, 1).astype(dtype), window, fill, first_axis=2)
@@ -120,8 +123,10 @@ def _convolve(kernel: ConvKernel, x: Array, weight: Array) -> Array:
 
 @functools.partial(_convolve.defjvp, symbolic_zeros=True)
 def _convolve_jvp(kernel: ConvKernel, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    (x, weight), (x_tangent, weight_tangent) = primals, tangents
-    y, terms = _convolve(kernel, x, weight), []
+    x, weight = primals
+    x_tangent, weight_tangent = tangents
+    y = _convolve(kernel, x, weight)
+    terms = []
     if not isinstance(x_tangent, SymbolicZero):
         terms.append(_input_tangent(kernel, x_tangent, weight).astype(y.dtype))
     if not isinstance(weight_tangent, SymbolicZero):
@@ -132,7 +137,10 @@ def _convolve_jvp(kernel: ConvKernel, primals: tuple[Array, ...], tangents: tupl
 
 @functools.partial(jax.jit, static_argnums=0)
 def _input_tangent(kernel: ConvKernel, tangent: Array, weight: Array) -> Array:
-    """The convolution, written as the transpose of its fast transpose, which is then what a backward pass runs."""
+    """The convolution of a tangent, written as the transpose of `spread_back`.
+
+    A backward pass transposes this once more, and so runs `spread_back` in place of XLA's slow gradient.
+    """
     window = kernel.window(tangent.shape, weight.shape[:-2])
     output = jax.ShapeDtypeStruct((len(tangent), *window.output, weight.shape[-1]), tangent.dtype)
     backward = functools.partial(spread_back, weight=weight, window=window, shape=tangent.shape)

@@ -1,7 +1,7 @@
 """Chooses each node's kernel, by device and shape. All of these are differentiable; `freezing` has the others."""
 
 import math
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
 import numpy as np
@@ -14,14 +14,16 @@ from jgraph.backends.xla.transposed import PhasedConvTranspose
 from jgraph.backends.xla.winograd import EXACT_TILES, MOST_EXACT_CHANNELS, WinogradSums, exact_weights, suits_winograd
 from jgraph.ir import Graph, Node, Op
 from jgraph.machine import cpu_has, has_fast_int8_products
+from jgraph.numerics.arrays import Array
 from jgraph.passes.draft import Draft
 
 Kernel = TypeVar("Kernel", bound=Op)
 
-# Kernels that spell out every term of a sum take longer to compile with each.
+# Kernels that write out every term of a sum take longer to compile with each.
 MOST_TAPS = 81
 MOST_THIN_TERMS = 32
 MOST_POOLED = 25
+LEAST_ROW_LENGTH = 3
 # Below these, transforming the codes costs more than the products save.
 LEAST_EXACT_WINOGRAD_CHANNELS = 64
 LEAST_EXACT_WINOGRAD_SAVING = 1.5
@@ -32,8 +34,9 @@ MOST_THIN_OUTPUTS = math.inf if cpu_has("AVX512F") else 16
 def choose_kernels(graph: Graph, platform: str) -> Graph:
     """A channels-last graph with the ops that are fastest on this platform.
 
-    A GPU keeps the plain ops: with channels last they are what cuDNN and cuBLAS run best.
+    A GPU keeps the plain ops wherever they work: with channels last they are what cuDNN and cuBLAS run best.
     """
+    graph = replace(graph, nodes=tuple(replace(node, op=_portable_kernel(node.op)) for node in graph.nodes))
     if platform != "cpu":
         return graph
     draft = Draft.of(graph)
@@ -64,6 +67,24 @@ def direct_kernel(op: ops.Conv, weight_shape: tuple[int, ...]) -> ConvKernel:
 def recast(op: Op, kernel: type[Kernel], base: type[Op]) -> Kernel:
     """A kernel with the attributes that an op has as a `base`."""
     return kernel(**{field.name: getattr(op, field.name) for field in fields(base)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class DirectConvInteger(ops.ConvInteger):
+    """XLA's own convolution of integers is a slow loop on a CPU, and does not compile for a GPU."""
+
+    def convolve(self, x: Array, weight: Array) -> Array:
+        return direct_kernel(ops.Conv(**vars(self)), weight.shape).accumulate(x, weight)
+
+
+def _portable_kernel(op: Op) -> Op:
+    """A stand-in for an op whose plain form falls short on any device."""
+    if type(op) is ops.ConvInteger:
+        return DirectConvInteger(**vars(op))
+    # JAX's own pool has no gradient if it is dilated.
+    if type(op) is ops.MaxPool and max(op.dilations, default=1) > 1:
+        return recast(op, SlicedMaxPool, ops.MaxPool)
+    return op
 
 
 def _suits_exact_winograd(graph: Graph, node: Node) -> bool:
@@ -97,12 +118,14 @@ def _cpu_kernel(graph: Graph, node: Node) -> Op:
         taps = math.prod(weight[:-2])
         if taps == 1 or taps * weight[-2] <= MOST_THIN_TERMS or (op.group > 1 and taps <= MOST_TAPS):
             return direct_kernel(op, weight)
+        # XLA's convolution works on a row at a time, and is up to 20 times slower on rows of a few positions.
+        if taps <= MOST_TAPS and graph.descriptors[node.output].shape[-2] < LEAST_ROW_LENGTH and len(weight) > 3:
+            return direct_kernel(op, weight)
         if max(op.strides, default=1) > 1:
             return recast(op, StridedConv, ops.Conv)
     if type(op) is ops.ConvTranspose and {op.group, *op.dilations} == {1}:
         return recast(op, PhasedConvTranspose, ops.ConvTranspose)
-    # JAX's own pool has no gradient if it is dilated.
-    if type(op) is ops.MaxPool and (math.prod(op.kernel_shape) <= MOST_POOLED or max(op.dilations, default=1) > 1):
+    if type(op) is ops.MaxPool and math.prod(op.kernel_shape) <= MOST_POOLED:
         return recast(op, SlicedMaxPool, ops.MaxPool)
     if type(op) is ops.Softmax:
         return StagedSoftmax(op.axis)

@@ -1,4 +1,8 @@
-"""Fake-quant layers whose inputs and weights have 8 bits or fewer, as exact products of their codes."""
+"""Fake-quant layers whose inputs and weights have 8 bits or fewer, as exact products of their codes.
+
+A fake-quant layer multiplies floats that are whole multiples of their scales. Dividing the scales out leaves 8-bit
+codes, which a CPU with int8 or bfloat16 instructions multiplies several times as fast. The sums are scaled afterwards.
+"""
 
 from dataclasses import dataclass
 
@@ -30,6 +34,7 @@ def pack(
     scale, least, greatest = (value.reshape(()) for value in grid)
     zeros = np.zeros(weight.shape[-1], np.float32)
     codes = _codes(weight, steps) if greatest - least <= 255 else None
+    # Subtracting this from the input's steps brings them into int8's range.
     centre = least + 128 if dtype == "int8" else 0
     packed = {"codes": np.zeros(weight.shape, dtype), "factor": zeros + 1, "offset": zeros.astype(np.int32)}
     if codes is not None:
@@ -65,12 +70,14 @@ class NarrowProduct(Op):
         if x.size < LEAST_ROWS * x.shape[-1]:
             y = self._multiply(x, weight, 0)
             return y + along(bias, -1, y.ndim)
-        fits, inverse_scale, centre = mode[0] > 0, mode[1], mode[2]
+        fits = mode[0] > 0
+        inverse_scale, centre = mode[1], mode[2]
 
         def narrow() -> Array:
             return self._multiply((jnp.rint(x * inverse_scale) - centre).astype(codes.dtype), codes, -centre)
 
         def wide() -> Array:
+            # Both branches must give one dtype, so beside int32 sums the floats travel as their bits.
             y = self._multiply(x, weight, 0)
             return jax.lax.bitcast_convert_type(y, np.int32) if codes.dtype == np.int8 else y
 

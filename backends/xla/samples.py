@@ -1,4 +1,9 @@
-"""Proves that a graph treats each sample of a batch by itself, so that the batch may be split or padded."""
+"""Proves that a graph treats each sample of a batch by itself, so that the batch may be split or padded.
+
+It infers every shape for two batch sizes. The one axis of a tensor that grows with the batch holds the samples. Each op
+that reads such a tensor must declare that it keeps the slices along that axis apart, and no value but a shape may be
+computed from the batch size.
+"""
 
 import math
 from collections.abc import Collection, Mapping
@@ -67,7 +72,11 @@ class _Proof:
         second: dict[str, Example],
         batched: Collection[str],
     ) -> None:
-        self.graph, self.sizes, self.first, self.second = graph, sizes, first, second
+        self.graph = graph
+        self.sizes = sizes
+        # An example of every tensor, for the first and for the second batch size.
+        self.first = first
+        self.second = second
         self.axes = dict.fromkeys(batched, 0)
         self.size_dependent: set[str] = set()
 
@@ -101,7 +110,8 @@ class _Proof:
         """Whether every sample picks the same of its own rows, as in exported attention masks."""
         patterns: list[np.ndarray] = []
         for size, examples in zip(self.sizes, (self.first, self.second)):
-            picked, rows = self._values(indices, examples), examples[data].shape[0] // size
+            picked = self._values(indices, examples)
+            rows = examples[data].shape[0] // size
             if not isinstance(picked, np.ndarray) or picked.shape[:1] != (size,):
                 return False
             own = picked.reshape(size, -1) - rows * np.arange(size)[:, None]

@@ -22,7 +22,8 @@ def shifted_slices(x: Array, window: Window, fill: Array = 0, first_axis: int = 
         padding[spatial] = [(before, after, 0) for before, after in window.padding]
         # Without the barrier XLA would repeat the pad's bounds checks inside every slice.
         x = jax.lax.optimization_barrier(jax.lax.pad(x, jnp.asarray(fill, x.dtype), padding))
-    slices, starts, ends, strides = [], [0] * x.ndim, list(x.shape), [1] * x.ndim
+    slices = []
+    starts, ends, strides = [0] * x.ndim, list(x.shape), [1] * x.ndim
     strides[spatial] = window.strides
     for tap in itertools.product(*map(range, window.kernel)):
         starts[spatial] = [index * dilation for index, dilation in zip(tap, window.dilations)]
@@ -59,7 +60,8 @@ def _first_maximum(*values: Array) -> Array:
 @_first_maximum.defjvp
 def _first_maximum_jvp(values: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     # Quantized values tie often. As in the plain pool, the first of them gets the whole gradient.
-    largest, tangent = _first_maximum(*values), tangents[-1]
+    largest = _first_maximum(*values)
+    tangent = tangents[-1]
     for value, other in zip(values[-2::-1], tangents[-2::-1]):
         tangent = jax.lax.select(value == largest, other, tangent)
     return largest, tangent

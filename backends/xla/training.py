@@ -55,7 +55,8 @@ def _depthwise(kernel: DepthwiseConv, x: Array, weight: Array) -> Array:
 
 
 def _depthwise_backward(kernel: DepthwiseConv, inputs: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
-    (x, weight), slope = inputs, optimization_barrier(slope)
+    x, weight = inputs
+    slope = optimization_barrier(slope)
     window = kernel.window(x.shape, weight.shape[:-2])
     terms = [part * slope for part in shifted_slices(x, window)]
     zeros = [np.float32(0)] * len(terms)

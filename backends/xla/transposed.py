@@ -21,8 +21,10 @@ def spread_back(y: Array, weight: Array, window: Window, shape: tuple[int, ...])
 
     `weight` is [..., channels of the result, channels of `y`], or [..., 1, channels] for a depthwise convolution.
     """
-    rank, strides = len(window.kernel), window.strides
-    taps = tuple(-(-size // stride) for size, stride in zip(window.kernel, strides))
+    rank = len(window.kernel)
+    strides = window.strides
+    # Each kernel axis is filled up to whole strides, and split into (tap, phase).
+    taps = tuple(math.ceil(size / stride) for size, stride in zip(window.kernel, strides))
     filled = [(0, count * stride - size) for count, stride, size in zip(taps, strides, window.kernel)]
     weight = jnp.pad(weight, [*filled, (0, 0), (0, 0)]).reshape(*_interleaved(taps, strides), *weight.shape[-2:])
     tap_axes, phase_axes = tuple(range(0, 2 * rank, 2)), tuple(range(1, 2 * rank, 2))

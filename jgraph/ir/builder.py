@@ -26,8 +26,20 @@ Operand = str | np.ndarray | np.generic | None
 class GraphBuilder(Names):
     """Collects inputs, constants and nodes. Descriptors flow forward as each node is added.
 
-    To learn which sizes may vary, it follows a second example whose dynamic sizes are doubled. That is a guide for
-    people and exporters. Folding never relies on it: see `is_fixed`.
+    To learn which sizes may vary, it infers every shape a second time with the inputs' dynamic sizes doubled. That is
+    a guide for people and exporters. Folding never relies on it: see `is_fixed`.
+
+    Args:
+        name: The graph's name.
+        metadata: Text that travels with the model into its files.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> builder = jg.GraphBuilder()
+        >>> x = builder.input("x", jg.Descriptor((1, 3), np.float32, ("batch", None)))
+        >>> y = builder.add(jg.ops.MatMul(), x, np.ones((3, 2), np.float32), name="dense")
+        >>> print(builder.build([y]).descriptor("dense"))
+        float32[batch,2]
     """
 
     def __init__(self, name: str = "graph", metadata: Mapping[str, str] | None = None) -> None:
@@ -159,7 +171,8 @@ class GraphBuilder(Names):
                 raise GraphError(f"the graph has no tensor {name!r}. {suggest(name, self.descriptors)}")
         if not outputs:
             raise GraphError("a graph needs at least one output.")
-        needed, nodes = {*outputs, *self.inputs}, []
+        needed = {*outputs, *self.inputs}
+        nodes = []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
                 nodes.append(node)
@@ -221,8 +234,11 @@ class GraphBuilder(Names):
             return (UNNAMED,) * example.ndim
         names: list[str | None] = [UNNAMED if a != b else None for a, b in zip(example.shape, doubled.shape)]
         first = self.descriptors.get(self.inputs[0]) if self.inputs else None
-        if names and names[0] and first and first.shape[:1] == example.shape[:1]:
-            names[0] = (doubled.shape[0] == 2 * first.shape[0] and first.dynamic[0]) or UNNAMED
+        # A first axis that follows the first input's is the batch, and takes its name.
+        if names and first and first.ndim and first.dynamic[0]:
+            batch = first.shape[0]
+            if names[0] and (example.shape[0], doubled.shape[0]) == (batch, 2 * batch):
+                names[0] = first.dynamic[0]
         return tuple(names)
 
     def _attach_quantization(self, node: Node) -> None:

@@ -1,24 +1,31 @@
 """What is known of a tensor before it has values."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jgraph.numerics import Quantization
 
 UNNAMED = "?"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Descriptor:
     """A tensor's shape, dtype and quantization.
 
     Attributes:
         shape: A concrete example shape.
-        dtype: The declared dtype. JAX may compute in a narrower one.
+        dtype: The type of its values.
         dynamic: For each axis, None if its size is fixed, otherwise the size's name or "?".
         quantization: What the codes stand for, if the tensor holds codes.
+
+    Example:
+        >>> import jgraph as jg
+        >>> print(jg.Descriptor((1, 3, 224, 224), "float32", ("batch", None, None, None)))
+        float32[batch,3,224,224]
     """
 
     shape: tuple[int, ...]
@@ -26,9 +33,17 @@ class Descriptor:
     dynamic: tuple[str | None, ...] = ()
     quantization: Quantization | None = None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", np.dtype(self.dtype))
-        object.__setattr__(self, "dynamic", self.dynamic or (None,) * len(self.shape))
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: DTypeLike,
+        dynamic: Sequence[str | None] = (),
+        quantization: Quantization | None = None,
+    ) -> None:
+        object.__setattr__(self, "shape", tuple(shape))
+        object.__setattr__(self, "dtype", np.dtype(dtype))
+        object.__setattr__(self, "dynamic", tuple(dynamic) or (None,) * len(shape))
+        object.__setattr__(self, "quantization", quantization)
 
     @property
     def ndim(self) -> int:

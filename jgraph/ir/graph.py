@@ -40,13 +40,25 @@ class Node:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph(Tabular):
-    """Nodes in an order in which they can run. `GraphBuilder` makes one.
+    """A model: ops wired together by named tensors. It cannot be changed, and can be copied and pickled.
+
+    `jg.load`, `jg.trace`, `jg.Stream` and `jg.GraphBuilder` make one.
 
     Attributes:
+        name: The model's name.
+        inputs: The names of the tensors that it takes.
+        outputs: The names of the tensors that it gives.
+        nodes: Its ops, in an order in which they can run.
         descriptors: Every tensor's shape, dtype and quantization, by name.
         constants: Weights and other fixed tensors, as read-only arrays.
         metadata: Text that travels with the model into its files.
         report: What the quantizer did, if it made this graph.
+
+    Example:
+        >>> import jgraph as jg
+        >>> graph = (jg.Stream((None, 8)) << jg.layers.Dense(2, name="head")).build()
+        >>> graph.node("head").op.name, graph.weights["head"].shape
+        ('Gemm', (8, 2))
     """
 
     name: str

@@ -70,6 +70,7 @@ def infer_node(node: Node, examples: Mapping[str, Example]) -> tuple[Example, ..
 
 
 def _key(value: Example | None, static: bool, nested: bool) -> tuple[Spec, bytes | None] | None:
+    """What an input adds to the key under which its node's output shapes are cached."""
     if value is None:
         return None
     # A subgraph may branch on any small value that is known.
@@ -100,13 +101,17 @@ def _output_specs(op: Op, keys: tuple[tuple[Spec, bytes | None] | None, ...]) ->
 def _check_input_count(node: Node) -> None:
     least, most = _input_counts(type(node.op))
     if not least <= len(node.inputs) <= most or not all(node.inputs[:least]):
-        wanted = least if least == most else f"{least} or more" if most == math.inf else f"{least} to {most}"
-        raise ShapeError(f"{node} takes {wanted} input{'s' * (most != 1)}, not {sum(map(bool, node.inputs))}.")
+        if least == most:
+            wanted = "1 input" if most == 1 else f"{most} inputs"
+        else:
+            wanted = f"{least} or more inputs" if most == math.inf else f"{least} to {most} inputs"
+        given = [name for name in node.inputs if name]
+        raise ShapeError(f"{node} takes {wanted}, not {len(given)}.")
 
 
 @functools.cache
 def _input_counts(op_type: type[Op]) -> tuple[int, float]:
     parameters = list(inspect.signature(op_type.__call__).parameters.values())[1:]
     named = [parameter for parameter in parameters if parameter.kind != parameter.VAR_POSITIONAL]
-    least = sum(parameter.default is parameter.empty for parameter in named)
-    return least, len(named) if len(named) == len(parameters) else math.inf
+    required = [parameter for parameter in named if parameter.default is parameter.empty]
+    return len(required), len(named) if len(named) == len(parameters) else math.inf

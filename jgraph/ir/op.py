@@ -22,6 +22,18 @@ class Op(ABC):  # noqa: B024 (its abstract methods are hidden from type checkers
 
     A subclass states `ranges` and defines `__call__`, which is at once its JAX lowering, its constant folder and,
     through `jax.eval_shape`, its shape rule. It raises `ValueError` or `TypeError` for inputs that it cannot take.
+
+    Example:
+        >>> import jax.numpy as jnp, jgraph as jg
+        >>> from jgraph.ir.range_rules import SameAsInput
+        >>> class Reverse(jg.Op):
+        ...     ranges = SameAsInput()
+        ...     def __call__(self, x):
+        ...         return jnp.flip(x, -1)
+        >>> builder = jg.GraphBuilder()
+        >>> y = builder.add(Reverse(), builder.input("x", jg.Descriptor((3,), "int32")))
+        >>> jg.compile(builder.build([y]))([1, 2, 3]).tolist()
+        [3, 2, 1]
     """
 
     if TYPE_CHECKING:
@@ -46,7 +58,7 @@ class Op(ABC):  # noqa: B024 (its abstract methods are hidden from type checkers
 
     @property
     def name(self) -> str:
-        """The op's type, as recipes and reports spell it."""
+        """The op's type, as recipes and reports name it."""
         return type(self).__name__
 
     @property

@@ -1,4 +1,8 @@
-"""The per-item min-max reduction."""
+"""The per-item min-max reduction.
+
+A minimum, a maximum and a check for NaN each read the whole array. On a CPU, an array that is too large for the cache
+is therefore first folded in one pass, block by block, to a small array of partial results.
+"""
 
 import functools
 import math
@@ -15,7 +19,8 @@ from jgraph.numerics.arrays import Array, is_float
 # An array with more values does not stay in a CPU's cache from one reduction to the next.
 MOST_CACHED_VALUES = 2**22
 # A block of so many rows and lanes folds to one row.
-ROWS, LANES = 64, 32
+ROWS = 64
+LANES = 32
 
 
 def min_max(x: Array, axes: int | tuple[int, ...] = 3) -> jax.Array:
@@ -24,6 +29,17 @@ def min_max(x: Array, axes: int | tuple[int, ...] = 3) -> jax.Array:
     Args:
         x: The values.
         axes: How many trailing axes to reduce, or which axes. All others are batches.
+
+    Returns:
+        The pairs, in the dtype of `x`.
+
+    Raises:
+        ShapeError: One of the axes does not exist or is empty.
+
+    Example:
+        >>> import jgraph as jg
+        >>> jg.numerics.min_max([[3, 1, 2], [-5, 0, 5]], axes=1).tolist()
+        [[1, 3], [-5, 5]]
     """
     x = jnp.asarray(x)
     if isinstance(axes, int):
@@ -45,7 +61,7 @@ def _reduce(lows: Array, highs: Array, axes: tuple[int, ...]) -> jax.Array:
     pair = jnp.stack([lows.min(axes), highs.max(axes)], axis=-1)
     if not is_float(lows.dtype):
         return pair
-    # XLA's min and max drop a NaN in a large array, so it takes a flag of its own. A sum of magnitudes is the fastest.
+    # XLA's min and max can lose a NaN in a large array. A sum of magnitudes is NaN only if a value is, and is fast.
     return jnp.where(jnp.isnan(jnp.abs(lows).sum(axes))[..., None], jnp.nan, pair)
 
 

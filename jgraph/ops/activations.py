@@ -14,6 +14,8 @@ from jgraph.ops.base import AlongAxis, Elementwise, check_float, position_of, wi
 
 
 class Relu(Elementwise):
+    """`max(x, 0)`."""
+
     ranges = Clamped(low=0.0)
 
     def __call__(self, x: Array) -> Array:
@@ -47,6 +49,8 @@ def _bound(value: float, dtype: np.dtype) -> float | np.ndarray:
 
 @dataclass(frozen=True)
 class LeakyRelu(Elementwise):
+    """`x` where it is positive, and `alpha * x` elsewhere."""
+
     alpha: float = 0.01
     ranges = Measured(-5, 15)
 
@@ -56,6 +60,8 @@ class LeakyRelu(Elementwise):
 
 
 class PRelu(Elementwise):
+    """`x` where it is positive, and `slope * x` elsewhere. The slope is an input that broadcasts to `x`."""
+
     ranges = Measured()
 
     def __call__(self, x: Array, slope: Array) -> Array:
@@ -65,6 +71,8 @@ class PRelu(Elementwise):
 
 @dataclass(frozen=True)
 class Elu(Elementwise):
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+
     alpha: float = 1.0
     ranges = Measured()
 
@@ -74,6 +82,8 @@ class Elu(Elementwise):
 
 
 class Sigmoid(Elementwise):
+    """`1 / (1 + exp(-x))`."""
+
     ranges = Bounded(0, 1)
 
     def __call__(self, x: Array) -> Array:
@@ -95,6 +105,8 @@ class HardSigmoid(Elementwise):
 
 
 class Tanh(Elementwise):
+    """The hyperbolic tangent."""
+
     ranges = Bounded(-1, 1)
 
     def __call__(self, x: Array) -> Array:
@@ -103,6 +115,8 @@ class Tanh(Elementwise):
 
 
 class Softplus(Elementwise):
+    """`log(1 + exp(x))`."""
+
     ranges = Measured(0, 15)
 
     def __call__(self, x: Array) -> Array:
@@ -130,6 +144,8 @@ class HardSwish(Elementwise):
 
 @dataclass(frozen=True)
 class Gelu(Elementwise):
+    """`x` times the standard normal distribution function of `x`, exactly or with the tanh approximation."""
+
     approximate: Literal["none", "tanh"] = "none"
     ranges = Measured()
 
@@ -142,6 +158,8 @@ class Gelu(Elementwise):
 
 @dataclass(frozen=True)
 class Selu(Elementwise):
+    """`gamma * elu(x, alpha)`."""
+
     alpha: float = 1.6732632423543772
     gamma: float = 1.0507009873554805
     ranges = Measured()
@@ -152,6 +170,8 @@ class Selu(Elementwise):
 
 @dataclass(frozen=True)
 class Celu(Elementwise):
+    """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+
     alpha: float = 1.0
     ranges = Measured()
 
@@ -170,6 +190,8 @@ class Mish(Elementwise):
 
 
 class Softsign(Elementwise):
+    """`x / (1 + abs(x))`."""
+
     ranges = Bounded(-1, 1)
 
     def __call__(self, x: Array) -> Array:
@@ -178,6 +200,8 @@ class Softsign(Elementwise):
 
 
 class Softmax(AlongAxis):
+    """`exp(x) / sum(exp(x))` along `axis`."""
+
     ranges = Bounded(0, 1)
 
     def __call__(self, x: Array) -> Array:
@@ -186,12 +210,14 @@ class Softmax(AlongAxis):
 
 
 class LogSoftmax(AlongAxis):
+    """`x - log(sum(exp(x)))` along `axis`."""
+
     ranges = Measured(-15, 0)
 
     def __call__(self, x: Array) -> Array:
         check_float(x)
         shifted = widen(x) - jax.lax.stop_gradient(jnp.max(widen(x), self.axis, keepdims=True))
-        # The sum of exponentials less one, so that the logarithm of a near certainty is not rounded to zero.
+        # The largest exponential is 1. Leaving it to log1p keeps the log of a probability near 1 from rounding to 0.
         top = shifted == 0
         rest = jnp.where(top, shifted, jnp.exp(shifted)).sum(self.axis, keepdims=True)
         return (shifted - jnp.log1p(rest + (top.sum(self.axis, rest.dtype, keepdims=True) - 1))).astype(x.dtype)

@@ -92,7 +92,8 @@ class Scan(Op):
         return len(self.body.inputs) - self.num_scan_inputs - self.num_captured
 
     def __call__(self, *inputs: Array) -> Values:
-        count, end = self.num_states, self.num_states + self.num_scan_inputs
+        count = self.num_states
+        end = count + self.num_scan_inputs
 
         def step(states: Values, slices: Values) -> tuple[Values, Values]:
             results = _run_in_jax(self.body, (*states, *slices, *inputs[end:]))

@@ -47,16 +47,22 @@ class Variadic(Elementwise):
 
 
 class Add(Binary):
+    """`a + b`."""
+
     function = "add"
     ranges = Measured(-20, 20)
 
 
 class Sub(Binary):
+    """`a - b`."""
+
     function = "subtract"
     ranges = Measured(-20, 20)
 
 
 class Mul(Binary):
+    """`a * b`."""
+
     function = "multiply"
     ranges = Measured()
 
@@ -101,66 +107,92 @@ class Pow(Elementwise):
 
 
 class Max(Variadic):
+    """The greatest of its inputs at each position."""
+
     function = "maximum"
     ranges = UnionOfInputs()
 
 
 class Min(Variadic):
+    """The least of its inputs at each position."""
+
     function = "minimum"
     ranges = UnionOfInputs()
 
 
 class Abs(Unary):
+    """The absolute value."""
+
     function = "abs"
     ranges = Measured(0, 15)
 
 
 class Neg(Unary):
+    """`-x`."""
+
     function = "negative"
     ranges = Measured()
 
 
 class Exp(Unary):
+    """`e` to the power `x`."""
+
     function = "exp"
     ranges = Measured(0, 15)
 
 
 class Log(Unary):
+    """The natural logarithm."""
+
     function = "log"
     ranges = Measured()
 
 
 class Sqrt(Unary):
+    """The square root."""
+
     function = "sqrt"
     ranges = Measured(0, 15)
 
 
 class Reciprocal(Unary):
+    """`1 / x`."""
+
     function = "reciprocal"
     ranges = Measured()
 
 
 class Floor(Unary):
+    """Rounds down to a whole number."""
+
     function = "floor"
     ranges = Measured()
 
 
 class Ceil(Unary):
+    """Rounds up to a whole number."""
+
     function = "ceil"
     ranges = Measured()
 
 
 class Round(Unary):
+    """Rounds to the nearest whole number, and ties to the even one."""
+
     function = "rint"
     ranges = Measured()
 
 
 class Sign(Unary):
+    """-1 for a negative value, 0 for zero, and 1 for a positive value."""
+
     function = "sign"
     ranges = Bounded(-1, 1)
 
 
 class Erf(Elementwise):
+    """The error function."""
+
     ranges = Bounded(-1, 1)
 
     def __call__(self, x: Array) -> Array:
@@ -168,6 +200,8 @@ class Erf(Elementwise):
 
 
 class Where(Elementwise):
+    """`a` where the condition holds, and `b` elsewhere."""
+
     ranges = UnionOfInputs((1, 2))
 
     def __call__(self, condition: Array, a: Array, b: Array) -> Array:
@@ -218,7 +252,8 @@ class Cast(Elementwise):
 
 def _saturating_cast(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """What XLA computes. NumPy's own result is undefined for a value that does not fit."""
-    limits, x = jnp.iinfo(dtype), x.astype(np.float64)
+    limits = jnp.iinfo(dtype)
+    x = x.astype(np.float64)
     # The greatest 64-bit integer is not a float64, so clipping the floats would not do.
     too_large = x >= float(limits.max)
     fitting = np.where(too_large | np.isnan(x), 0, np.maximum(np.trunc(x), float(limits.min)))

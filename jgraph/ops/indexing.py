@@ -59,6 +59,8 @@ class Gather(Indexing):
 
 @dataclass(frozen=True)
 class GatherElements(Indexing):
+    """Takes one value for each index: the index gives its position along `axis`, and its own place the others."""
+
     axis: int = 0
     ranges = SameAsInput()
 
@@ -77,6 +79,8 @@ class GatherElements(Indexing):
 
 @dataclass(frozen=True)
 class GatherND(Indexing):
+    """Takes a slice for each vector of positions in the last axis of `indices`, past `batch_dims` shared axes."""
+
     batch_dims: int = 0
     ranges = SameAsInput()
 
@@ -111,6 +115,8 @@ class Scatter(Indexing):
 
 
 class ScatterND(Scatter):
+    """A copy of `x` with a slice of `updates` at each vector of positions: the reverse of `GatherND`."""
+
     def __call__(self, x: Array, indices: Array, updates: Array) -> Array:
         check_indices(indices)
         return self.write(x, list(namespace(indices).moveaxis(indices, -1, 0)), updates)
@@ -121,6 +127,8 @@ class ScatterND(Scatter):
 
 @dataclass(frozen=True)
 class ScatterElements(Scatter):
+    """A copy of `x` with a value of `updates` at each index along `axis`: the reverse of `GatherElements`."""
+
     axis: int = 0
 
     def __call__(self, x: Array, indices: Array, updates: Array) -> Array:
@@ -145,7 +153,8 @@ class OneHot(Op):
     static_inputs = (1,)
 
     def __call__(self, indices: Array, depth: np.ndarray, values: Array) -> Array:
-        count, indices = int(depth.item()), as_indices(indices)
+        count = int(depth.item())
+        indices = as_indices(indices)
         hot = jax.nn.one_hot(jnp.where(indices < 0, indices + count, indices), count, dtype=bool, axis=self.axis)
         return jnp.where(hot, values[1], values[0])
 

@@ -13,6 +13,8 @@ from jgraph.ops.linear import Conv, Convolution
 
 
 class MatMulInteger(Op):
+    """`(a - a_zero_point) @ (b - b_zero_point)` for 8-bit codes, in int32."""
+
     ranges = NotQuantized()
 
     def __call__(self, a: Array, b: Array, a_zero_point: Array = None, b_zero_point: Array = None) -> Array:
@@ -24,11 +26,17 @@ class MatMulInteger(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvInteger(Convolution):
+    """A `Conv` of 8-bit codes less their zero points, in int32."""
+
     ranges = NotQuantized()
 
     def __call__(self, x: Array, weight: Array, x_zero_point: Array = None, weight_zero_point: Array = None) -> Array:
         weight = _centre(weight, weight_zero_point, self.weight_order(weight.ndim)[0])
-        return Conv(**vars(self)).convolve(_centre(x, x_zero_point, 0), weight)
+        return self.convolve(_centre(x, x_zero_point, 0), weight)
+
+    def convolve(self, x: Array, weight: Array) -> Array:
+        """The sums of products of int32 values."""
+        return Conv(**vars(self)).convolve(x, weight)
 
 
 def _centre(codes: Array, zero_point: Array, axis: int) -> Array:

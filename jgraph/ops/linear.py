@@ -154,6 +154,8 @@ class MatMul(Op):
 
 @dataclass(frozen=True)
 class Einsum(Op):
+    """Sums of products, written in NumPy's notation, such as "bij,jk->bik"."""
+
     equation: str
     ranges = Measured()
 

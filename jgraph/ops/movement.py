@@ -30,7 +30,7 @@ class Reshaping(Op):
 
 @dataclass(frozen=True)
 class Reshape(Reshaping):
-    """A size of -1 takes the rest, and 0 copies the input's size unless `allowzero` is set."""
+    """The same values in a new shape. A size of -1 takes the rest, and 0 copies the input's unless `allowzero`."""
 
     allowzero: bool = False
     static_inputs = (1,)
@@ -52,6 +52,8 @@ class Flatten(Reshaping):
 
 @dataclass(frozen=True)
 class Squeeze(Reshaping):
+    """Removes these axes of size 1, or all such axes if `axes` is None."""
+
     axes: tuple[int, ...] | None = None
 
     def __call__(self, x: Array) -> Array:
@@ -60,6 +62,8 @@ class Squeeze(Reshaping):
 
 @dataclass(frozen=True)
 class Unsqueeze(Reshaping):
+    """Inserts axes of size 1, which lie at `axes` in the output."""
+
     axes: tuple[int, ...]
 
     def __call__(self, x: Array) -> Array:
@@ -68,6 +72,8 @@ class Unsqueeze(Reshaping):
 
 @dataclass(frozen=True)
 class Transpose(Op):
+    """Reorders the axes: axis `i` of the output is axis `perm[i]` of the input."""
+
     perm: tuple[int, ...]
     ranges = SameAsInput()
 
@@ -93,6 +99,8 @@ class Expand(Op):
 
 @dataclass(frozen=True)
 class Concat(Op):
+    """Joins its inputs along `axis`."""
+
     axis: int
     ranges = UnionOfInputs()
 
@@ -118,7 +126,10 @@ class Split(Op):
 
     def __call__(self, x: Array, sizes: np.ndarray | None = None) -> tuple[Array, ...]:
         length = x.shape[normalize_axis_index(self.axis, x.ndim)]
-        parts = [-(-length // self.num_outputs)] * (self.num_outputs - 1) + [-1] if sizes is None else sizes.tolist()
+        if sizes is None:
+            parts = [math.ceil(length / self.num_outputs)] * (self.num_outputs - 1) + [-1]
+        else:
+            parts = sizes.tolist()
         if parts.count(-1) == 1:
             parts[parts.index(-1)] = length - sum(parts) - 1
         if sum(parts) != length or min(parts) < 0:
@@ -130,6 +141,8 @@ class Split(Op):
 
 
 class Slice(Op):
+    """`x[start:end:step]` along each of `axes`, or along the first axes if that is left out."""
+
     ranges = SameAsInput()
     static_inputs = (1, 2, 3, 4)
 
@@ -150,6 +163,8 @@ class Slice(Op):
 
 
 class Tile(Op):
+    """Repeats the whole input, `repeats[i]` times along axis `i`."""
+
     ranges = SameAsInput()
     static_inputs = (1,)
 
@@ -164,7 +179,7 @@ class Tile(Op):
 
 @dataclass(frozen=True)
 class Pad(Op):
-    """`pads` lists all the starts, then all the ends. A negative one cuts values off."""
+    """Adds values around its input. `pads` lists all the starts, then all the ends; a negative one cuts values off."""
 
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant"
     static_inputs = (1, 3)
@@ -218,9 +233,12 @@ class BlockShuffle(Op):
 
 
 class DepthToSpace(BlockShuffle):
+    """Spreads the channels of each pixel over a block of `blocksize` × `blocksize` pixels."""
+
     def __call__(self, x: Array) -> Array:
         batch, channels, height, width = x.shape
-        block, depth = self.blocksize, channels // self.blocksize**2
+        block = self.blocksize
+        depth = channels // block**2
         if self.mode == "DCR":
             blocks = x.reshape(batch, block, block, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
         else:
@@ -229,6 +247,8 @@ class DepthToSpace(BlockShuffle):
 
 
 class SpaceToDepth(BlockShuffle):
+    """Gathers each block of `blocksize` × `blocksize` pixels into the channels of one pixel."""
+
     def __call__(self, x: Array) -> Array:
         batch, depth, height, width = x.shape
         block = self.blocksize

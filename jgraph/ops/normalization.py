@@ -48,12 +48,16 @@ class TrailingNorm(Op):
 
 
 class LayerNormalization(TrailingNorm):
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, with statistics over the axes from `axis` on."""
+
     def __call__(self, x: Array, scale: Array, bias: Array = None) -> Array:
         y = self.normalize(x, centre=True) * scale
         return y if bias is None else y + bias
 
 
 class RMSNormalization(TrailingNorm):
+    """`x / sqrt(mean(x ** 2) + epsilon) * scale`, with the mean over the axes from `axis` on."""
+
     def __call__(self, x: Array, scale: Array) -> Array:
         return self.normalize(x, centre=False) * scale
 

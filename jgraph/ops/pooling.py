@@ -23,7 +23,7 @@ class Pool(Windowed):
     def positions(self, size: int, before: int, after: int, reach: int, stride: int) -> int:
         if not self.ceil_mode:
             return super().positions(size, before, after, reach, stride)
-        count = -(-(size + before + after - reach) // stride) + 1
+        count = math.ceil((size + before + after - reach) / stride) + 1
         # The last window must start inside the input or its leading padding.
         return count if (count - 1) * stride < size + before else count - 1
 
@@ -60,6 +60,8 @@ class Pool(Windowed):
 
 
 class MaxPool(Pool):
+    """The greatest value in each window of each channel."""
+
     ranges = SameAsInput()
 
     def __call__(self, x: Array) -> Array:
@@ -69,6 +71,8 @@ class MaxPool(Pool):
 
 @dataclass(frozen=True)
 class AveragePool(Pool):
+    """The mean of each window of each channel. Padding counts as zeros only if `count_include_pad` is set."""
+
     count_include_pad: bool = False
     ranges = Averaged()
 
@@ -93,6 +97,8 @@ class AveragePool(Pool):
 
 @dataclass(frozen=True)
 class LpPool(Pool):
+    """`sum(abs(x) ** p) ** (1 / p)` over each window of each channel."""
+
     p: int = 2
     ranges = Measured(0, 15)
 
@@ -102,6 +108,8 @@ class LpPool(Pool):
 
 
 class GlobalAveragePool(Spatial):
+    """The mean of each channel over all spatial axes, which keep a size of 1."""
+
     ranges = Averaged()
 
     def __call__(self, x: Array) -> Array:
@@ -110,6 +118,8 @@ class GlobalAveragePool(Spatial):
 
 
 class GlobalMaxPool(Spatial):
+    """The greatest value of each channel over all spatial axes, which keep a size of 1."""
+
     ranges = SameAsInput()
 
     def __call__(self, x: Array) -> Array:

@@ -64,7 +64,8 @@ class Recurrent(Op):
             raise ValueError(f"its initial states must have shape {list(zeros.shape)}")
         b = jnp.zeros((directions, 2 * width), x.dtype) if b is None else b
         active = None if lengths is None else (jnp.arange(len(x))[:, None] < lengths)[..., None]
-        functions, count = self._functions(directions), len(self.default_activations)
+        functions = self._functions(directions)
+        count = len(self.default_activations)
         results = []
         for index in range(directions):
             cell = Cell(r[index].T, b[index, width:], p if p is None else p[index], functions[index * count :][:count])
@@ -113,6 +114,8 @@ class Recurrent(Op):
 
 
 class RNN(Recurrent):
+    """A plain recurrent layer: `h = f(x @ w.T + h @ r.T + b)` at each step, where `f` is tanh by default."""
+
     gates = 1
     default_activations = ("Tanh",)
 
@@ -125,7 +128,7 @@ class RNN(Recurrent):
 
 @dataclass(frozen=True)
 class GRU(Recurrent):
-    """Gates are in the order update, reset, hidden."""
+    """A gated recurrent unit. Its weights stack the gates in the order update, reset, hidden."""
 
     linear_before_reset: bool = False
     gates = 3
@@ -135,7 +138,9 @@ class GRU(Recurrent):
         return self.run(x, w, r, b, lengths, (h,))
 
     def step(self, cell: Cell, projected: Array, state: State) -> State:
-        (h,), (gate, squash), cut = state, cell.functions, 2 * self.hidden_size
+        (h,) = state
+        gate, squash = cell.functions
+        cut = 2 * self.hidden_size
         gates = gate(self.clipped(projected[:, :cut] + h @ cell.weight[:, :cut] + cell.bias[:cut]))
         update, reset = jnp.split(gates, 2, -1)
         if self.linear_before_reset:
@@ -147,7 +152,7 @@ class GRU(Recurrent):
 
 @dataclass(frozen=True)
 class LSTM(Recurrent):
-    """Gates are in the order input, output, forget, cell."""
+    """A long short-term memory layer. Its weights stack the gates in the order input, output, forget, cell."""
 
     input_forget: bool = False
     gates = 4
@@ -167,7 +172,8 @@ class LSTM(Recurrent):
         return self.run(x, w, r, b, lengths, (h, c), peepholes)
 
     def step(self, cell: Cell, projected: Array, state: State) -> State:
-        (h, c), (gate, squash, squash_cell) = state, cell.functions
+        h, c = state
+        gate, squash, squash_cell = cell.functions
         i, o, f, candidate = jnp.split(projected + h @ cell.weight + cell.bias, 4, -1)
 
         def opened(x: Array, index: int, c: Array) -> Array:

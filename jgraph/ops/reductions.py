@@ -30,21 +30,29 @@ class Reduce(Op):
 
 
 class ReduceSum(Reduce):
+    """The sum over `axes`."""
+
     function = "sum"
     ranges = Measured()
 
 
 class ReduceProd(Reduce):
+    """The product over `axes`."""
+
     function = "prod"
     ranges = Measured()
 
 
 class ReduceMean(Reduce):
+    """The mean over `axes`."""
+
     function = "mean"
     ranges = Averaged()
 
 
 class ReduceMax(Reduce):
+    """The greatest value over `axes`."""
+
     ranges = SameAsInput()
 
     def __call__(self, x: Array) -> Array:
@@ -52,6 +60,8 @@ class ReduceMax(Reduce):
 
 
 class ReduceMin(Reduce):
+    """The least value over `axes`."""
+
     ranges = SameAsInput()
 
     def __call__(self, x: Array) -> Array:
@@ -59,6 +69,8 @@ class ReduceMin(Reduce):
 
 
 class ReduceL1(Reduce):
+    """`sum(abs(x))` over `axes`."""
+
     function = "sum"
     ranges = Measured(0, 15)
 
@@ -67,6 +79,8 @@ class ReduceL1(Reduce):
 
 
 class ReduceSumSquare(Reduce):
+    """`sum(x ** 2)` over `axes`."""
+
     function = "sum"
     ranges = Measured(0, 15)
 
@@ -75,6 +89,8 @@ class ReduceSumSquare(Reduce):
 
 
 class ReduceL2(Reduce):
+    """`sqrt(sum(x ** 2))` over `axes`."""
+
     function = "sum"
     ranges = Measured(0, 15)
 
@@ -83,6 +99,8 @@ class ReduceL2(Reduce):
 
 
 class ReduceLogSum(Reduce):
+    """`log(sum(x))` over `axes`."""
+
     function = "sum"
     ranges = Measured()
 
@@ -91,6 +109,8 @@ class ReduceLogSum(Reduce):
 
 
 class ReduceLogSumExp(Reduce):
+    """`log(sum(exp(x)))` over `axes`."""
+
     ranges = Measured()
 
     def __call__(self, x: Array) -> Array:
@@ -116,10 +136,14 @@ class ArgExtreme(AlongAxis):
 
 
 class ArgMax(ArgExtreme):
+    """The position of the first maximum along `axis`, or of the last if `select_last_index` is set."""
+
     function = "max"
 
 
 class ArgMin(ArgExtreme):
+    """The position of the first minimum along `axis`, or of the last if `select_last_index` is set."""
+
     function = "min"
 
 
@@ -133,7 +157,10 @@ class TopK(AlongAxis):
 
     def __call__(self, x: Array, k: np.ndarray) -> tuple[Array, Array]:
         rows = jnp.moveaxis(x, self.axis, -1)
-        _, positions = jax.lax.top_k(rows if self.largest else -rows if is_float(x.dtype) else ~rows, k.item())
+        if not self.largest:
+            # Inverting an integer's bits reverses the order without the overflow that negating it could cause.
+            rows = -rows if is_float(x.dtype) else ~rows
+        _, positions = jax.lax.top_k(rows, k.item())
         positions = jnp.moveaxis(positions, -1, self.axis)
         return jnp.take_along_axis(x, positions, self.axis), as_indices(positions)
 
@@ -158,11 +185,15 @@ class Cumulative(AlongAxis):
 
 
 class CumSum(Cumulative):
+    """The running sum along `axis`."""
+
     function = "cumsum"
     neutral = 0
 
 
 class CumProd(Cumulative):
+    """The running product along `axis`."""
+
     function = "cumprod"
     neutral = 1
 

@@ -213,7 +213,8 @@ def _take(x: Array, sources: np.ndarray, axis: int) -> Array:
 
 def _kernel(mode: str, distance: Array, a: float) -> Array:
     """The weight of a sample at this distance: a triangle, or Keys' cubic with coefficient `a`."""
-    xp, d = namespace(distance), abs(distance)
+    xp = namespace(distance)
+    d = abs(distance)
     if mode == "linear":
         return xp.maximum(1 - d, 0)
     return xp.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, xp.where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0))

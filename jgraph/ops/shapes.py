@@ -13,6 +13,8 @@ from jgraph.ops.base import check_length, check_same_dtype
 
 @dataclass(frozen=True)
 class Shape(Op):
+    """The sizes of the input's axes from `start` up to `end`, as an int64 vector."""
+
     start: int = 0
     end: int | None = None
     ranges = NotQuantized()
@@ -23,6 +25,8 @@ class Shape(Op):
 
 
 class Size(Op):
+    """The number of values in the input, as an int64."""
+
     ranges = NotQuantized()
     reads_values = False
 
@@ -31,6 +35,8 @@ class Size(Op):
 
 
 class Range(Op):
+    """The numbers from `start` up to but not including `limit`, in steps of `delta`."""
+
     ranges = NotQuantized()
     static_inputs = (0, 1, 2)
 

@@ -26,12 +26,15 @@ class DFT(AlongAxis):
 
     def __call__(self, x: Array, length: np.ndarray | None = None) -> Array:
         check_float(x)
-        axis, count = normalize_axis_index(self.axis, x.ndim), None if length is None else length.item()
+        axis = normalize_axis_index(self.axis, x.ndim)
+        count = None if length is None else length.item()
         wide = widen(x)
         signal = wide[..., 0] if x.shape[-1] == 1 else jax.lax.complex(*jnp.moveaxis(wide, -1, 0))
-        name = "i" * self.inverse + "r" * self.onesided + "fft"
-        y = getattr(jnp.fft, name)(signal, count, axis)
-        return jnp.stack([y] if name == "irfft" else [y.real, y.imag], -1).astype(x.dtype)
+        if self.onesided:
+            y = (jnp.fft.irfft if self.inverse else jnp.fft.rfft)(signal, count, axis)
+        else:
+            y = (jnp.fft.ifft if self.inverse else jnp.fft.fft)(signal, count, axis)
+        return jnp.stack([y.real, y.imag] if jnp.iscomplexobj(y) else [y], -1).astype(x.dtype)
 
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
         return super().keeps_apart(index, axis, inputs) and axis < inputs[0].ndim - 1

@@ -23,7 +23,8 @@ class ArgMaxPool(Pool):
     def __call__(self, x: Array) -> Array:
         window = self.window(x.shape, self.kernel_shape)
         largest, x = (jnp.moveaxis(value, self.channel_axis, 1) for value in (MaxPool(**vars(self))(x), x))
-        planes, sources = x.reshape(*x.shape[:2], -1), _sources(window, x.shape[2:])
+        planes = x.reshape(*x.shape[:2], -1)
+        sources = _sources(window, x.shape[2:])
         values = jnp.take(planes, sources, 2, mode="clip")
         is_largest = (values == largest.reshape(*x.shape[:2], 1, -1)) & (sources < planes.shape[2])
         found = jnp.asarray(sources)[position_of("max", is_largest, 2), jnp.arange(sources.shape[1])]
@@ -81,12 +82,15 @@ class Col2Im(Op):
 
 
 def _sources(window: Window, sizes: Sequence[int]) -> np.ndarray:
-    """The position in one plane of [each tap, of each window]. Padding lies just past the plane's end."""
+    """For each tap and each window, the position that it reads in a flattened channel. Padding is one past the end."""
     check_length(math.prod(window.kernel) * math.prod(window.output))
-    rank, positions, inside = len(sizes), np.array(0), np.array(True)
+    rank = len(sizes)
+    positions = np.array(0)
+    inside = np.array(True)
     for axis, size in enumerate(sizes):
         taps = along(np.arange(window.kernel[axis]) * window.dilations[axis], axis, 2 * rank)
         starts = along(np.arange(window.output[axis]) * window.strides[axis], rank + axis, 2 * rank)
         coordinates = starts + taps - window.padding[axis][0]
-        positions, inside = positions * size + coordinates, inside & (coordinates >= 0) & (coordinates < size)
+        positions = positions * size + coordinates
+        inside = inside & (coordinates >= 0) & (coordinates < size)
     return np.where(inside, positions, math.prod(sizes)).reshape(math.prod(window.kernel), -1).astype(np.int32)

@@ -56,7 +56,8 @@ def _as_affine(builder: GraphBuilder, node: Node, tensor: str, axis: int) -> tup
     if len(values) != len(node.inputs) - 1 or not values or not all(np.isfinite(value).all() for value in values):
         return None
     shape = builder.descriptors[tensor].shape
-    ones, op = np.ones(shape[axis]), node.op
+    op = node.op
+    ones = np.ones(shape[axis])
     if isinstance(op, ops.BatchNormalization) and op.channel_axis % len(shape) == axis:
         scale, bias, mean, variance = values
         factor = scale / np.sqrt(variance + op.epsilon)
@@ -64,7 +65,8 @@ def _as_affine(builder: GraphBuilder, node: Node, tensor: str, axis: int) -> tup
     sizes = (1,) * (len(shape) - values[0].ndim) + values[0].shape
     if len(sizes) != len(shape) or values[0].size != sizes[axis] or sizes[axis] not in (1, shape[axis]):
         return None
-    vector, is_first = values[0].ravel() * ones, node.inputs[0] == tensor
+    vector = values[0].ravel() * ones
+    is_first = node.inputs[0] == tensor
     match op:
         case ops.Add():
             return ones, vector

@@ -1,4 +1,9 @@
-"""Moves a graph's convolutions, pools and norms to one layout, with as few transposes as it can."""
+"""Moves a graph's convolutions, pools and norms to one layout, with as few transposes as it can.
+
+It walks the nodes once. Each result stays in the order of axes that its op wrote it in, and any op that can work in
+that order (see `layout_rules`) does so. A transpose is added only where a reader needs another order, once for each
+tensor and order. Constants are transposed ahead of time.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -32,7 +37,9 @@ class LayoutChange:
     """
 
     def __init__(self, graph: Graph, layout: Layout, keep: Collection[str] = ()) -> None:
-        self.graph, self.layout, self.keep = graph, layout, keep
+        self.graph = graph
+        self.layout = layout
+        self.keep = keep
         self.draft = Draft.of(graph)
         self._orders: dict[str, Order] = {}
         self._views: dict[tuple[str, Order], str] = {}
@@ -72,11 +79,14 @@ class LayoutChange:
             order = reordered.output or self._declared(tensor)
             outputs.append(self._declare(tensor, order))
             if outputs[-1] != tensor:
-                self._orders[tensor], self._views[tensor, order] = order, outputs[-1]
+                self._orders[tensor] = order
+                self._views[tensor, order] = outputs[-1]
         self.draft.append(Node(node.name, reordered.op, self._operands(node, reordered), tuple(outputs)))
 
     def _read_shape(self, node: Node, op: ops.Shape) -> None:
-        draft, (source, order) = self.draft, self.stored(node.inputs[0])
+        """Reads the stored tensor's shape and puts its sizes in the declared order, which saves a transpose."""
+        draft = self.draft
+        source, order = self.stored(node.inputs[0])
         sizes = draft.write(
             draft.describe(f"{source}/shape", Descriptor((len(order),), np.dtype(np.int64))), ops.Shape(), source
         )
@@ -94,8 +104,10 @@ class LayoutChange:
         return tuple(names)
 
     def _make_view(self, tensor: str, order: Order) -> str:
-        draft, descriptor = self.draft, self.graph.descriptors[tensor]
-        name, added = self._declare(tensor, order), len(order) - descriptor.ndim
+        draft = self.draft
+        descriptor = self.graph.descriptors[tensor]
+        name = self._declare(tensor, order)
+        added = len(order) - descriptor.ndim
         source = None if tensor in self.keep else self.graph.producer(tensor)
         if tensor in self.graph.constants:
             draft.constants[name] = (

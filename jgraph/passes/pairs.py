@@ -1,4 +1,4 @@
-"""Spells fake-quant as the Quantize and Dequantize that a runtime sees."""
+"""Writes fake-quant as the Quantize and Dequantize that a runtime sees."""
 
 from jgraph import ops
 from jgraph.ir import Graph, GraphBuilder, Node
@@ -14,8 +14,8 @@ def to_pairs(graph: Graph) -> Graph:
 def _split(builder: GraphBuilder, node: Node) -> Node | None:
     if not isinstance(node.op, ops.FakeQuant):
         return None
-    name, codes = builder.fresh(f"{node.name}/quantize"), builder.fresh(f"{node.output}/codes")
-    quantize = Node(name, ops.Quantize(**vars(node.op)), node.inputs, (codes,))
+    codes = builder.fresh(f"{node.output}/codes")
+    quantize = Node(builder.step(node.name, "quantize"), ops.Quantize(**vars(node.op)), node.inputs, (codes,))
     if not fold_node(builder, quantize):
         builder.append(quantize)
     return builder.append(Node(node.name, ops.Dequantize(**vars(node.op)), (codes, *node.inputs[1:]), node.outputs))

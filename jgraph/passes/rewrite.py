@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from jgraph.ir import Graph, GraphBuilder, Node
 
-# Adds to the builder what writes the node's outputs and returns something true, or leaves it alone. It matches
-# backwards through `builder.producer`; nodes that its replacement leaves unused are dropped, and free their names.
+# A rule either adds nodes that write the given node's outputs and returns something true, or does nothing and returns
+# something false. To match a pattern, it looks backwards through `builder.producer`. Nodes left unused are dropped.
 Rule = Callable[[GraphBuilder, Node], object]
 
 

@@ -4,9 +4,11 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 import jgraph as jg
 from jgraph import backends, ops
+from jgraph.numerics.arrays import keep_width
 from tests.backends.networks import normal, small_cnn, start
 
 DEVICES = 4
@@ -49,6 +51,24 @@ def check_evaluating(graph, quantized, x, mesh):
     assert str(found) == str(wanted)
 
 
+def check_hosts_must_agree(graph, x, mesh):
+    own = x[:8].copy()
+    own[-1, 0, 0, 0] += jax.process_index()
+    for call in (jg.compile(graph, mesh=mesh), lambda x: jg.calibrate(graph, x, mesh=mesh)):
+        with pytest.raises(jg.Error, match="hosts 0 and 1 passed different data"):
+            call(own)
+
+
+def check_indices_and_64_bits(mesh):
+    builder, ids = start(dtype="int64", name="ids")
+    row = builder.add(ops.Sub(), ids, np.int64(2**40))
+    run = jg.compile(builder.build([builder.add(ops.Gather(), normal(8), row)]), mesh=mesh)
+    np.testing.assert_array_equal(run(2**40 + np.arange(8)), normal(8))
+    # Only the last host holds the stray index, and all must raise the error.
+    with pytest.raises(jg.Error, match="input 'ids'"):
+        run(backends.place(keep_width(2**40 + np.arange(1, 9)), mesh=mesh))
+
+
 def main(processes, index, port):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES // processes)
@@ -64,6 +84,9 @@ def main(processes, index, port):
     check_running(graph, x, mesh)
     check_mixed_samples(mesh)
     check_evaluating(graph, check_quantizing(graph, x, mesh), x, mesh)
+    check_indices_and_64_bits(mesh)
+    if processes > 1:
+        check_hosts_must_agree(graph, x, mesh)
     print("all equal")
 
 

@@ -13,6 +13,7 @@ from jgraph.backends.xla.winograd import WinogradSums, exact_weights
 from jgraph.ir import Descriptor, evaluate
 from jgraph.machine import COMPILER_OPTIONS
 from tests.backends.networks import kernel_names, normal, one_node, quantized_weight, round_trip, small_cnn, start
+from tests.ops.cases import CASES as OP_CASES
 from tests.support import run_ort, sqnr
 
 SAME = {"pads": (1, 1, 1, 1)}
@@ -28,6 +29,7 @@ CASES = [
     ("PatchConv", ops.Conv(), (6, 4, 5), (7, 6, 1, 1)),
     ("PatchConv", ops.Conv(strides=(2, 2), pads=(1, 0, 2, 0)), (6, 6, 6), (7, 6, 1, 1)),
     ("PatchConv", ops.Conv(group=3, strides=(1, 2), **SAME), (6, 5, 5), (9, 2, 3, 2)),
+    ("PatchConv", ops.Conv(), (12, 9, 1), (7, 12, 5, 1)),
     ("StridedConv", ops.Conv(strides=(2, 2), pads=(3, 3, 3, 3)), (3, 12, 11), (20, 3, 7, 7)),
     ("PhasedConvTranspose", ops.ConvTranspose(strides=(2, 2)), (4, 3, 5), (4, 3, 2, 2)),
     (
@@ -71,6 +73,16 @@ def test_a_dilated_pool_has_a_gradient_which_the_plain_one_lacks():
     y, pull_back = jax.vjp(backends.compile(graph, device="cpu"), x)
     np.testing.assert_array_equal(y, run_ort(graph, x))
     np.testing.assert_array_equal(pull_back(np.ones_like(y))[0], np.isin(x, y))
+
+
+@pytest.mark.parametrize("case", [case for case in OP_CASES if case.op.name == "ConvInteger"])
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_conv_integer_needs_no_integer_convolution_from_xla(case, platform):
+    graph = case.graph()
+    code, params = translate(graph, graph.outputs, (), platform, integer=False)
+    run = jax.jit(code.apply)
+    assert "stablehlo.convolution" not in run.lower(params, case.feeds).as_text()
+    np.testing.assert_array_equal(run(params, case.feeds)["layer"], run_ort(graph, case.feeds))
 
 
 def test_a_tie_in_a_pool_passes_the_gradient_once():

@@ -1,4 +1,9 @@
-"""Recovers layers from the primitives that JAX and ONNX exporters break them into."""
+"""Recovers layers from the primitives that JAX and ONNX exporters break them into.
+
+A layer norm, a GELU or a softmax arrives as up to a dozen small ops, and the quantizer must see it as one. The pass
+copies the graph node by node. At each node, the rules for its op look backwards a bounded number of steps, and if the
+node is the last of a known layer, they write that layer in its place. The primitives are then unused and dropped.
+"""
 
 from collections.abc import Collection
 
@@ -10,7 +15,7 @@ RULES = (*reductions.RULES, *gates.RULES, *activations.RULES, *normalization.RUL
 
 
 def recover_layers(graph: Graph, weights: Collection[str] = ()) -> Graph:
-    """The same function, with one op for each layer that it spells out. That op writes the layer's last tensor.
+    """The same function, with one op for each layer in place of its primitives. It writes the layer's last tensor.
 
     The constants named in `weights` may get new values later, so nothing is concluded from those they have now.
     """

@@ -21,19 +21,22 @@ SOFTPLUS: Pattern = (ops.Add, (ops.Relu, "x"), (ops.Log, (ops.Add, 1, (ops.Exp, 
 def clip(m: Matcher, node: Node) -> bool:
     """max(x, a) and min(x, b) are clips, two clips in a row are one, and a clip at zero alone is a ReLU."""
     if isinstance(node.op, ops.Clip):
-        x, (low, high) = m.inputs(node)[0], (node.op.ranges.low, node.op.ranges.high)
+        x = m.inputs(node)[0]
+        low, high = node.op.ranges.low, node.op.ranges.high
     else:
         bounded = [pair for pair in m.orders(node) if len(pair) == 2 and m.scalar(pair[1]) is not None]
         bound = m.scalar(bounded[0][1]) if bounded else None
         if bound is None or math.isnan(bound):
             return False
-        x, (low, high) = bounded[0][0], (bound, math.inf) if isinstance(node.op, ops.Max) else (-math.inf, bound)
+        x = bounded[0][0]
+        low, high = (bound, math.inf) if isinstance(node.op, ops.Max) else (-math.inf, bound)
     if inner := m.private_producer(x, (ops.Clip, ops.Relu)):
         both = max(low, inner.op.ranges.low), min(high, inner.op.ranges.high)
         if both[0] <= both[1]:
-            x, (low, high) = m.inputs(inner)[0], both
-    bounds = [None if unbounded else value for value, unbounded in ((low, low == -math.inf), (high, high == math.inf))]
-    op = ops.Relu() if bounds == [0, None] else ops.Clip(*bounds)
+            x = m.inputs(inner)[0]
+            low, high = both
+    clipping = ops.Clip(None if low == -math.inf else low, None if high == math.inf else high)
+    op = ops.Relu() if clipping == ops.Clip(min=0) else clipping
     return hard_sigmoid(m, replace(node, op=op, inputs=(x,))) or m.replace(node, op, x)
 
 

@@ -37,7 +37,10 @@ def _activation(m: Matcher, x: str, number: float, gate: str, power: float) -> O
         function = m.producer(inner, (ops.Sigmoid, ops.HardSigmoid, ops.Clip, ops.Erf, ops.Tanh))
         if function is None:
             continue
-        op, argument, slope, offset = function.op, m.inputs(function)[0], slope * number, offset * number
+        op = function.op
+        argument = m.inputs(function)[0]
+        slope *= number
+        offset *= number
         if isinstance(op, ops.Sigmoid) and argument == x and (slope, offset) == (1, 0):
             return ops.Silu()
         if any(found == x and close(alpha, 1 / 6) for found, alpha in _hard_sigmoids(m, function, slope, offset)):

@@ -35,7 +35,7 @@ class Origin(IntEnum):
 def close(value: float, ideal: float) -> bool:
     """Whether a constant is the ideal one, as people type it or as half precision holds it."""
     nearest = (ideal, float(np.float16(ideal)), float(ml_dtypes.bfloat16(ideal)))
-    return math.isclose(value, ideal, rel_tol=5e-5, abs_tol=1e-7 * (not ideal)) or value in nearest
+    return math.isclose(value, ideal, rel_tol=5e-5, abs_tol=0 if ideal else 1e-7) or value in nearest
 
 
 class Matcher:
@@ -128,7 +128,8 @@ class Matcher:
         powers: dict[str, float] = defaultdict(float)
 
         def expand(item: Node | str, power: float, depth: int) -> float:
-            name, node = (item.output, item) if isinstance(item, Node) else (item, self.builder.producer(item))
+            name = item.output if isinstance(item, Node) else item
+            node = item if isinstance(item, Node) else self.builder.producer(item)
             number = None if node is item else self.scalar(name)
             if number and 1e-20 < abs(number) < 1e20 and abs(power) <= 8 and (number > 0 or power % 1 == 0):
                 return number**power
@@ -152,9 +153,11 @@ class Matcher:
             step = self._line(node) if node else None
             if step is None:
                 return
-            slope, offset = slope * step[0], offset + slope * step[2]
-            yield slope, step[1], offset
-            node = self.builder.producer(step[1])
+            inner_slope, x, inner_offset = step
+            offset += slope * inner_offset
+            slope *= inner_slope
+            yield slope, x, offset
+            node = self.builder.producer(x)
 
     def replace(self, node: Node, op: Op, x: str, *rest: Operand, name: str | None = None) -> bool:
         """Writes the node's output with an op that keeps the shape of `x`, unless broadcasting had changed it."""
@@ -186,6 +189,7 @@ class Matcher:
         return self.step(node, ops.Reshape(), tensor, np.array(shape, np.int64))
 
     def _factors(self, node: Node) -> list[tuple[str, float]] | None:
+        """The node as a product: each of its inputs with the power that it is raised to."""
         inputs = self.inputs(node)
         for kind, powers in (
             (ops.Mul, (1, 1)),
@@ -200,6 +204,7 @@ class Matcher:
         return [(inputs[0], exponent)] if exponent else None
 
     def _line(self, node: Node) -> tuple[float, str, float] | None:
+        """(a, x, b), if the node by itself is `a * x + b`."""
         if isinstance(node.op, ops.Neg):
             return -1, self.inputs(node)[0], 0
         if not isinstance(node.op, ops.Add | ops.Sub | ops.Mul | ops.Div):
@@ -215,7 +220,9 @@ class Matcher:
         return (-1, second, number) if isinstance(node.op, ops.Sub) and number is not None else None
 
     def _catch_up(self) -> None:
-        nodes, self._seen = self.builder.nodes[self._seen :], len(self.builder.nodes)
+        """Records the origins and aliases of the nodes that were added since the last call."""
+        nodes = self.builder.nodes[self._seen :]
+        self._seen = len(self.builder.nodes)
         for node in nodes:
             # Dequantized weights stay as they are, so that a quantized graph keeps its arithmetic.
             opaque = not node.op.reads_values or isinstance(node.op, ops.Dequantize | ops.FakeQuant)

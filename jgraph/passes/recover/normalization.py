@@ -45,7 +45,8 @@ def regrouped(m: Matcher, node: Node) -> bool:
     inner = m.producer(m.inputs(node)[0])
     if inner and isinstance(inner.op, ops.LayerNormalization | ops.InstanceNormalization):
         x, scale, *bias = m.inputs(inner)
-        ndim, op = len(m.shape(x)), inner.op
+        op = inner.op
+        ndim = len(m.shape(x))
         axes = op.spatial_axes(ndim) if isinstance(op, ops.InstanceNormalization) else _weight_axes(op, ndim)
         plain = m.is_filled(scale, 1) and all(m.is_filled(name, 0) for name in bias)
         norm = Norm(x, op.epsilon, Statistic(x, axes)) if plain else None
@@ -63,15 +64,20 @@ def weights(m: Matcher, node: Node) -> bool:
         inner = m.private_producer(y, NORMS) if y in node.inputs else None
         if inner is None:
             continue
-        op, inputs, shape, slot = inner.op, list(inner.inputs), m.shape(y), 1 if isinstance(node.op, ops.Mul) else 2
-        unbiased = len(inputs) == 2 or m.is_filled(inputs[2], 0)
-        if not unbiased or not (m.is_filled(inputs[1], 1) if slot == 1 else not isinstance(op, ops.RMSNormalization)):
+        op = inner.op
+        inputs = list(inner.inputs)
+        shape = m.shape(y)
+        is_scale = isinstance(node.op, ops.Mul)
+        has_bias = len(inputs) > 2 and not m.is_filled(inputs[2], 0)
+        has_room = m.is_filled(inputs[1], 1) if is_scale else not isinstance(op, ops.RMSNormalization)
+        if has_bias or not has_room:
             continue
         per_channel = m.spans(constant, shape, [1])
-        if slot == 1 and isinstance(op, ops.InstanceNormalization) and op.channel_axis == 1 and not per_channel:
+        if is_scale and isinstance(op, ops.InstanceNormalization) and op.channel_axis == 1 and not per_channel:
             # Over trailing axes, only the shape of the scale tells an instance norm from a layer norm.
             op, inputs = ops.LayerNormalization(2, op.epsilon), inputs[:2]
         if m.spans(constant, shape, axes := _weight_axes(op, len(shape))):
+            slot = 1 if is_scale else 2
             inputs[slot : slot + 1] = [m.reshaped(node, constant, tuple(shape[axis] for axis in axes))]
             return m.write(node, op, *inputs, name=inner.name)
     return False
@@ -85,24 +91,24 @@ def _find(m: Matcher, node: Node) -> Norm | None:
         if found and (norm := _centring(m, found["x"], found["mean"], rest)):
             return norm
     for factor, power in powers.items():
-        spread = _spread(m, factor, power)
-        if spread and (squares := mean_square(m, spread[0], m.shape(node.output), spread[2])):
+        deviation = _inverse_deviation(m, factor, power)
+        if deviation and (squares := mean_square(m, deviation[0], m.shape(node.output), deviation[2])):
             # x may itself be a product, which the first expansion took apart.
             number, rest = m.product(node, stop=squares.source)
             if number == 1 and rest.pop(squares.source, 0) == 1 and rest.pop(factor, 0) == power:
                 scale = _scale(m, rest)
-                return None if scale is None else Norm(squares.source, spread[1], squares, scale, centres=False)
+                return None if scale is None else Norm(squares.source, deviation[1], squares, scale, centres=False)
     return None
 
 
 def _centring(m: Matcher, x: str, mean: str, powers: dict[str, float]) -> Norm | None:
     """The normalization that is (x - mean) times these powers of tensors."""
     for factor, power in powers.items():
-        spread = _spread(m, factor, power)
+        deviation = _inverse_deviation(m, factor, power)
         scale = _scale(m, {name: value for name, value in powers.items() if name != factor})
-        if spread is None or scale is None:
+        if deviation is None or scale is None:
             continue
-        tensor, epsilon, views = spread
+        tensor, epsilon, views = deviation
         if m.is_constant(mean) and m.is_constant(tensor) and not m.is_constant(x):
             reshaped_only = not views or np.prod(m.shape(factor)) == np.prod(m.shape(tensor))
             return (
@@ -119,7 +125,7 @@ def _centring(m: Matcher, x: str, mean: str, powers: dict[str, float]) -> Norm |
     return None
 
 
-def _spread(m: Matcher, factor: str, power: float) -> tuple[str, float, Views] | None:
+def _inverse_deviation(m: Matcher, factor: str, power: float) -> tuple[str, float, Views] | None:
     """v, epsilon and the views between them and the factor, if `factor ** power` is 1 / sqrt(v + epsilon)."""
     tensor, views = unview(m, factor)
     number, powers = m.product(tensor) if views and power % 1 == 0 else (1, {tensor: 1})
@@ -163,14 +169,17 @@ def _candidates(m: Matcher, norm: Norm) -> Iterator[Op]:
     source, axes = m.shape(norm.by.source), norm.by.axes
     for layout in LAYOUTS if norm.centres and len(shape) > 2 and source[0] == shape[0] else ():
         first = layout == "channels_first"
-        channels, group_axis = (shape[1], 1) if first else (shape[-1], len(source) - 1 - (norm.by.source != norm.x))
+        is_grouped = norm.by.source != norm.x
+        # With channels last, groups split the last axis in two: the group, and the channel within it.
+        last_group_axis = len(source) - (2 if is_grouped else 1)
+        group_axis = 1 if first else last_group_axis
         if group_axis < 1 or axes != tuple(axis for axis in range(1, len(source)) if axis != group_axis):
             continue
-        if norm.by.source == norm.x:
+        if not is_grouped:
             # On three axes, the last one alone is more likely a layer's features than a signal.
             if not (first and len(shape) == 3 and not norm.scale):
                 yield ops.InstanceNormalization(epsilon, layout=layout)
-        elif channels % source[1] == 0 if first else source[-2] * source[-1] == channels:
+        elif shape[1] % source[1] == 0 if first else source[-2] * source[-1] == shape[-1]:
             yield ops.GroupNormalization(source[group_axis], epsilon, layout=layout)
     if norm.by.source == norm.x and axes and axes == tuple(range(axes[0], len(shape))):
         yield (ops.LayerNormalization if norm.centres else ops.RMSNormalization)(-len(axes), epsilon)

@@ -45,7 +45,7 @@ def global_pool(m: Matcher, node: Node) -> bool:
             if op.keepdims:
                 return m.write(node, pool, x)
             pooled = m.step(node, pool, x, name=node.name)
-            return m.write(node, ops.Flatten(), pooled, name=m.builder.fresh(f"{node.name}/flatten"))
+            return m.write(node, ops.Flatten(), pooled, name=m.builder.step(node.name, "flatten"))
     return False
 
 
