@@ -15,8 +15,6 @@ import numpy as np
 import onnxruntime
 from PIL import Image
 
-onnxruntime.disable_telemetry_events()
-
 MOBILE = ("mobilenetv2_100", "mobilenetv3_large_100", "efficientnet_b0")
 CNNS = ("resnet18", "resnet50", *MOBILE)
 MODELS = (*CNNS, "vit_base", "distilbert_sst2")
