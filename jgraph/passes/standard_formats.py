@@ -18,7 +18,7 @@ def to_standard_formats(graph: Graph) -> Graph:
     some runtimes have a kernel that does its work.
 
     Raises:
-        UnsupportedError: For NF4, which no runtime's Dequantize can look up.
+        UnsupportedError: For NF4, MXFP4 and NVFP4, which none of the runtimes can dequantize.
     """
     return rewrite(graph, _standardize) if any(map(_names_a_format, graph.nodes)) else graph
 
@@ -45,8 +45,8 @@ def _standardize(builder: GraphBuilder, node: Node) -> Node | None:
         return builder.append(replace(node, op=op.with_subgraphs([to_standard_formats(g) for g in op.subgraphs])))
     x, scale, zero_point = node.inputs
     format = op.code_format(builder.descriptors[zero_point].dtype)
-    if format.normal_float:
-        raise _no_form(node, "nf4 codes")
+    if format.is_float and format.bits < 8:
+        raise _no_form(node, f"{format} codes")
     if not format.fills_storage and not isinstance(op, ops.Dequantize):
         if scale not in builder.constants or zero_point not in builder.constants or builder.constants[scale].size > 1:
             raise _no_form(node, f"{format} activations with other than one constant scale")

@@ -26,7 +26,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "w8a16": {"activations": "int16", "observer": "minmax", **_PLAIN},
     "w4a8": {"weights": "int4", "rounding": "refined", "spare": 0.1, "repair": False},
     "w8": {"activations": FLOAT, **_PLAIN},
-    "w4": {"weights": "int4", "granularity": "block", "rounding": "refined", "activations": FLOAT, **_PLAIN},
+    "w4": {
+        "weights": "int4",
+        "symmetric_weights": False,
+        "granularity": "block",
+        "rounding": "refined",
+        "activations": FLOAT,
+        **_PLAIN,
+    },
     "fp8": {"weights": "float8_e4m3fn", "activations": "float8_e4m3fn", "observer": "minmax", **_PLAIN},
 }
 
@@ -204,7 +211,14 @@ class Recipe(Settings, Tabular):
 
     def _preset_settings(self) -> dict[str, Any]:
         target = get_target(DEFAULT_TARGET if self.target is None else self.target)
-        return {**DEFAULTS, **target.defaults, **PRESETS[self.preset], **target.presets.get(self.preset, {})}
+        required = {"symmetric_weights": True} if target.weights.symmetric else {}
+        return {
+            **DEFAULTS,
+            **target.defaults,
+            **PRESETS[self.preset],
+            **required,
+            **target.presets.get(self.preset, {}),
+        }
 
 
 _Kind = TypeVar("_Kind", bound=Settings)

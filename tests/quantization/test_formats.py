@@ -70,7 +70,12 @@ def test_block_formats_of_activations_are_dynamic():
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"), [({"weights": "nf4"}, "nf4"), ({"activations": "int8", "dynamic": "token"}, "per token")]
+    ("settings", "message"),
+    [
+        ({"weights": "nf4"}, "nf4"),
+        ({"weights": "mxfp4"}, "mxfp4"),
+        ({"activations": "int8", "dynamic": "token"}, "per token"),
+    ],
 )
 def test_what_no_runtime_has_is_refused_by_name(settings, message, tmp_path):
     with pytest.raises(jg.Error, match=message):

@@ -19,7 +19,8 @@ from jgraph.targets import DYNAMIC, FLOAT
 
 # Below 6 bits it pays to clip the largest weights. These are the shares of the full range to try.
 CLIPPINGS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
-BLOCK_CLIPPINGS = CLIPPINGS[:4]
+# A block of 4 bits or more needs less, and none if it has a zero point of its own.
+BLOCK_CLIPPINGS = (1.0, 0.95, 0.9, 0.85)
 # A bias may take half of int32, which leaves the other half to the products.
 LARGEST_BIAS = 2**30
 # A larger layer is handled a few output channels at a time, since rounding makes a dozen copies of what it works on.
@@ -127,10 +128,14 @@ class WeightGrid:
         if self.block_size and self.format.scale_type == "power_of_two":
             # MX's own scale may clip a block's largest value, and twice that scale never does.
             return [self._closest([self.parameters(share) for share in (1.0, 2.0 if self.format.is_float else 0.5)])]
-        if self.format.bits >= 6:
+        if self.format.bits >= 6 or (self.block_size and self.format.bits >= 4 and not self.format.symmetric):
             return [self.parameters()]
         if self.block_size:
-            return [self._closest([self.parameters(share) for share in BLOCK_CLIPPINGS])]
+            return [
+                self._closest(
+                    [self.parameters(share) for share in (BLOCK_CLIPPINGS if self.format.bits >= 4 else CLIPPINGS)]
+                )
+            ]
         return [self.parameters(share) for share in CLIPPINGS]
 
     def parameters(self, share: float = 1.0) -> Parameters:
