@@ -39,7 +39,9 @@ def test_compensation_beats_nearest_rounding(dims, op, shape, granularity):
     assert gain(chain((None, *dims), (op, normal(*shape))), dims, *recipes) > 4
 
 
-@pytest.mark.parametrize("settings", [{}, {"weights": "uint4", "symmetric_weights": False}, {"granularity": "channel"}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"weights": "uint4"}, {"symmetric_weights": True}, {"granularity": "channel"}]
+)
 def test_compensation_at_4_bits(settings):
     recipes = [jg.Recipe("w4", rounding=way, **settings) for way in ("compensated", "nearest")]
     assert gain(chain((None, 80), (ops.Gemm(), normal(80, 16))), (80,), *recipes) > 6
@@ -54,7 +56,7 @@ def test_wide_layers_are_compensated_in_blocks(monkeypatch):
 def test_refinement_makes_up_for_earlier_layers():
     layers = [(ops.Gemm(), normal(8, 64)), (ops.Relu(),), (ops.Gemm(), normal(64, 64) / 8), (ops.Relu(),)]
     graph = chain((None, 8), *layers, (ops.Gemm(), normal(64, 8)))
-    recipes = [jg.Recipe("w4", granularity="channel", rounding=way) for way in ("refined", "compensated")]
+    recipes = [jg.Recipe("w8", weights="int4", rounding=way) for way in ("refined", "compensated")]
     assert gain(graph, (8,), *recipes) > 1
 
 
