@@ -20,6 +20,7 @@ from jgraph.backends.devices import DeviceLike
 from jgraph.data import Data, Labels
 from jgraph.errors import DataError, RecipeError
 from jgraph.ir import Graph
+from jgraph.ir.graph import stored_bytes
 from jgraph.quantization.calibration.measurements import Measurements
 from jgraph.quantization.emission.emitter import to_graph
 from jgraph.quantization.plan import Plan
@@ -270,5 +271,5 @@ def _layer_bytes(plan: Plan) -> Counter[str]:
     """The bytes of each layer's weights, with their scales."""
     quantized: Counter[str] = Counter()
     for slot, weight in plan.weights.items():
-        quantized[slot.node] += weight.nbytes
+        quantized[slot.node] += sum(map(stored_bytes, (weight.codes, weight.scale, weight.zero_point)))
     return Counter({name: quantized[name] or 4 * count for name, count in weight_counts(plan).items()})

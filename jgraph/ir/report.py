@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jgraph.tables import Table, Tabular
+from jgraph.tables import Table, Tabular, counted
 
 FACTOR_STEP = 2 ** (-1 / 4)
 # A language model's cache makes dozens of outputs, which would swamp the summary.
@@ -120,7 +120,7 @@ class Check:
 
     def notes(self) -> list[str]:
         """How it was measured, and the outputs that fail. Of those that pass, only the worst few."""
-        count = f"{self.samples} sample{'' if self.samples == 1 else 's'}"
+        count = counted(self.samples, "sample")
         if self.held_out:
             method = f"Checked on {count} held out from calibration, against a floor of {self.floor:g} dB."
         else:
@@ -155,7 +155,8 @@ class Repairs:
     def __str__(self) -> str:
         gained = "" if self.gain is None else f"gain {self.gain:.1f} dB and "
         return (
-            f"Repaired the activations of {len(self.activations)} layers and the weights of {len(self.weights)}. "
+            f"Repaired the activations of {counted(len(self.activations), 'layer')} "
+            f"and the weights of {len(self.weights)}. "
             f"The repairs {gained}cost {self.added_bytes:,} bytes, at an estimated {self.time:.2f}× the time."
         )
 

@@ -130,10 +130,6 @@ class Measurements:
         """The prepared float graph, before equalization."""
         return self._watched.graph
 
-    def work(self, judge: Judge) -> float:
-        """About how many multiply-adds a float pass over a judge's samples takes."""
-        return self._work_per_sample * (len(judge.samples) + (len(judge.backup.samples) if judge.backup else 0))
-
     def extremes(self) -> dict[str, np.ndarray]:
         """Each watched tensor's extremes over the fitted samples, as `channel_extremes` gives them."""
         watch = self._watched
@@ -193,7 +189,7 @@ class Measurements:
         key = None if samples is None else (samples.numbers.tobytes(), samples.piece)
         if key not in watch.judges:
             backup = None
-            affordable = min(int(BACKUP_WORK / self._work_per_sample), MOST_HELD_OUT)
+            affordable = min(int(BACKUP_WORK / self.work_per_sample), MOST_HELD_OUT)
             if samples is None and self.held_out and affordable >= min(2 * len(self.held_out), MOST_HELD_OUT):
                 backup = self.judge(self.fitted.spread(affordable))
             if len(watch.outputs.seen) < min(len(self.fitted), SAMPLES_FOR_OUTPUTS):
@@ -205,7 +201,8 @@ class Measurements:
         return watch.judges[key]
 
     @property
-    def _work_per_sample(self) -> float:
+    def work_per_sample(self) -> float:
+        """About how many multiply-adds the float graph takes for one sample."""
         example = sum(self.prepared.descriptors[name].size for name in self.prepared.inputs)
         return max(total_work(self.prepared) * self.samples.census.values / len(self.samples) / max(example, 1), 1)
 

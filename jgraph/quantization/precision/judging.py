@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -38,6 +39,8 @@ ROWS_PER_PIECE = 256
 MOST_ROWS = 1024
 # Scores that give one class for more of the data than this agree whatever their error, so that proves nothing.
 MOST_COMMON_CLASS = 0.8
+# Enough to rank quantizers by their error.
+QUICK_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -181,24 +184,25 @@ class Judge:
         self._spool = Spool()
         self._tickets = [{name: self._spool.put(x) for name, x in outputs.items()} for outputs in exact]
         self._spreads = self._measure_spreads()
+        self.quick_pieces = math.ceil(len(self._tickets) * min(QUICK_SAMPLES / len(samples), 1))
 
     @property
     def spreads(self) -> dict[str, float]:
         """The energy of the spread of each tensor whose noise is measured."""
         return {name: float(energies.sum()) for name, energies in self._spreads.items()}
 
-    def beside(self, run: Callable[[Piece], Outputs]) -> Iterator[tuple[Piece, Outputs, Outputs]]:
-        """Each piece, with the float model's outputs and those that `run` gives."""
-        results = self.samples.map(lambda piece: (piece, run(piece)), "Checking")
+    def beside(self, run: Callable[[Piece], Outputs], pieces: int | None = None) -> Iterator[tuple[Piece, Outputs, Outputs]]:
+        """Each piece or the first few, with the float model's outputs and those that `run` gives."""
+        results = self.samples.stream(lambda piece: (piece, run(piece)), islice(self.samples.read("Checking"), pieces))
         for (piece, found), tickets in zip(results, self._tickets):
             yield piece, {name: self._spool.get(ticket) for name, ticket in tickets.items()}, found
 
-    def scores(self, run: Callable[[Piece], Outputs]) -> list[Score]:
-        """A score for each part of the outputs that `run` gives."""
+    def scores(self, run: Callable[[Piece], Outputs], quick: bool = False) -> list[Score]:
+        """A score for each part of the outputs that `run` gives. A `quick` one is from the first few samples."""
         noises: dict[str, list[np.ndarray]] = defaultdict(list)
         shifts: dict[Scores, list[np.ndarray]] = defaultdict(list)
         labels: dict[str, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
-        for piece, exact, found in self.beside(run):
+        for piece, exact, found in self.beside(run, self.quick_pieces if quick else None):
             for name in self._spreads:
                 noises[name].append(_energies(signal_and_error(name, exact[name], found[name])[1], piece.size))
             for scores in {part.scores for part in self.parts if part.scores}:
@@ -210,12 +214,13 @@ class Judge:
             if part.kind == "labels" and not part.scores:
                 results.append(Score(part, 0.0, 0.0, CAUTION[1], _agreement(labels[part.tensor])))
                 continue
-            score = _by_noise(part, np.concatenate(noises[part.measured]), self._spreads[part.measured])
+            noise = np.concatenate(noises[part.measured])
+            score = _by_noise(part, noise, self._spreads[part.measured][: len(noise)])
             if part.scores and (part.kind == "labels" or self.statistics.predicts_variously(part.scores)):
                 kept = _kept_predictions(self.statistics.margins(part.scores), np.concatenate(shifts[part.scores]))
                 score = replace(score, agreement=kept)
             results.append(score)
-        return list(map(Score.worse, results, self.backup.scores(run))) if self.backup else results
+        return list(map(Score.worse, results, self.backup.scores(run))) if self.backup and not quick else results
 
     def _measure_spreads(self) -> dict[str, np.ndarray]:
         """The energy of each sample's spread, for every tensor whose noise is measured."""

@@ -20,7 +20,7 @@ from jgraph.quantization.plan import Plan
 from jgraph.quantization.precision.allocation import best_first, shortest_start
 from jgraph.quantization.precision.checking import measure
 from jgraph.quantization.precision.cost import TimeModel, running_time
-from jgraph.quantization.precision.judging import Score
+from jgraph.quantization.precision.judging import QUICK_SAMPLES, Score
 from jgraph.quantization.precision.simulation import Quantizer, Simulation
 from jgraph.quantization.precision.upgrades import (
     Upgrade,
@@ -33,6 +33,8 @@ from jgraph.quantization.precision.upgrades import (
 
 # What stands for an infinite shortfall, so that sums and shares of it stay finite.
 NOT_FINITE = 1e9
+# However large the model, this many passes go into finding its worst quantizers.
+FEWEST_PASSES = 24
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,15 @@ class Repair:
             or the size. A lower one gains accuracy and costs speed.
         headroom: Such gains count only up to this many dB above the floor.
         negligible: If the floor is out of reach, upgrades stop within this many dB of the best that they can give.
-        work: About how many multiply-adds all trials may take. More finds a cheaper repair.
+        least_cost: What any upgrade counts as costing, so that none is kept that gains next to nothing.
+        work: About how many multiply-adds the search may take. More finds a cheaper repair.
         rounds: How often to repair, if the repaired graph falls short of what its simulation promised.
     """
 
     bargain: float = 20.0
     headroom: float = 10.0
     negligible: float = 1.0
+    least_cost: float = 0.003
     work: float = 3e11
     rounds: int = 3
 
@@ -102,12 +106,14 @@ class _Search:
             row[[self.time_model.layers[name] for name in upgrade.promoted if name in self.time_model.layers]] = True
         self.time = float(self.time_model.time(self.promotes[:0].any(0)))
         size = max(sum(weight.nbytes for weight in plan.weights.values()), 1)
-        self.sizes = np.array([upgrade.added_bytes / size for upgrade in self.upgrades])
+        self.sizes = np.array([upgrade.added_bytes / size + options.least_cost for upgrade in self.upgrades])
         risks = clipping_risks(plan, measurements)
         groups = {Quantizer("activation", name): site.group for name, site in plan.sites.items()}
         self.risks = [risks.get(groups.get(quantizer, ""), ClippingRisk()) for quantizer in quantizers]
-        # The simulation runs every layer with weights twice.
-        self.trials = int(options.work / max(2 * measurements.work(self.simulation.judge), 1))
+        judge = self.simulation.judge
+        samples = options.work / measurements.work_per_sample
+        self.trials = int(samples / 4 / (len(judge.samples) + (len(judge.backup.samples) if judge.backup else 0)))
+        self.passes = max(int(samples / min(len(judge.samples), QUICK_SAMPLES)), FEWEST_PASSES)
         self._tried: dict[bytes, Sequence[Score]] = {self._amounts([]).tobytes(): scores}
         self.errors = self._weigh(scores)
 
@@ -126,7 +132,7 @@ class _Search:
 
         order = best_first(self.errors[self.places], self._prices)
         left = 1 - np.cumsum(self._shares([])[order], axis=0)
-        guess = 1 + np.count_nonzero((left * self._by_column(before / limits)).max(1) > 1)
+        guess = 1 + np.count_nonzero((left * before / limits).max(1) > 1)
         chosen = order[: shortest_start(len(order), lambda count: is_enough(order[:count]), guess, self.trials)]
         # An early, cheap upgrade may have become needless through a later one that removed far more.
         for upgrade in reversed(chosen[:-1]):
@@ -146,7 +152,7 @@ class _Search:
 
         levels = self._levels(taken)
         left = 1 - np.cumsum(self._shares(taken)[order], axis=0)
-        expected = (left * self._by_column(levels)).max(1)
+        expected = (left * levels).max(1)
         worths = [worth(taken + order[: count + 1], level) for count, level in enumerate(expected)]
         present = worth(taken, levels.max())
         if max(worths, default=-math.inf) <= present:
@@ -171,27 +177,17 @@ class _Search:
         return [self.simulation.quantizers[index] for index in worst if left[index] > 0.1 * left.max()]
 
     def _weigh(self, scores: Sequence[Score]) -> np.ndarray:
-        """Each quantizer's error as a multiple of what the floor allows: for each part, or in one column for all."""
+        """Each quantizer's error as a multiple of what the floor allows, as [quantizer, part]."""
         simulation = self.simulation
-        risks = np.array([risk.cautious for risk in self.risks])[:, None] * 10 ** (self.floor / 10)
-        if len(simulation.quantizers) <= self.trials or not simulation.is_differentiable:
+        if len(simulation.quantizers) <= self.trials:
             errors = np.array([[_level(score, self.floor) for score in alone] for alone in simulation.sweep()])
-            return errors.reshape(-1, len(scores)) + risks * [score.noise > 0 for score in scores]
-        failing = {
-            score.part.output for score in scores if score.part.kind == "labels" and _level(score, self.floor) > 1
-        }
-        importance = {}
-        for score in scores:
-            if score.spread and (_level(score, self.floor) > 1 or score.part.output in failing):
-                importance[score.part.measured] = 10 ** (self.floor / 10) / score.spread
-        return simulation.estimate(importance)[:, None] + risks
-
-    def _by_column(self, values: np.ndarray) -> np.ndarray:
-        """A value for each part as one for each column of `errors`."""
-        return values if self.errors.shape[1] > 1 else values.max(keepdims=True)
+        else:
+            errors = simulation.bisect(lambda score: _level(replace(score, caution=1), self.floor), self.passes)
+        risks = np.array([risk.cautious for risk in self.risks]) * 10 ** (self.floor / 10)
+        return errors.reshape(-1, len(scores)) + np.outer(risks, [score.noise > 0 for score in scores])
 
     def _shares(self, taken: Sequence[int]) -> np.ndarray:
-        """The share that each upgrade removes of the error that those taken leave, as [upgrade, column]."""
+        """The share that each upgrade removes of the error that those taken leave, as [upgrade, part]."""
         left = self.errors * self._amounts(taken)[:, None] ** 2
         return left[self.places] / np.maximum(left.sum(0), 1e-30)
 

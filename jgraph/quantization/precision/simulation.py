@@ -1,9 +1,12 @@
 """One simulation of a plan in which every quantizer has a switch, so that trying a change compiles nothing.
 
 A switch is an amount `a` that blends a tensor's float values with its quantized ones: 0 is float, and 1 is quantized.
-A quantizer's own error can be measured by switching on only that one. For a large model it is estimated instead. At
-`a = 0`, the gradient of a random ±1 projection of the outputs with respect to `a` has a mean square equal to the
-squared output error that the quantizer causes, to first order. So one backward pass for each sample weighs them all.
+There are three ways to learn each quantizer's own error from it:
+
+- `sweep` switches each on alone, which takes a pass over the samples for every one.
+- `bisect` switches on groups, and halves the worst group again and again. A few passes find the few that dominate.
+- `estimate` takes one backward pass for each sample, but compiles slowly. At `a = 0`, the gradient of a random ±1
+  projection of the outputs with respect to `a` has a mean square equal to the quantizer's squared error.
 """
 
 import functools
@@ -13,12 +16,13 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from jgraph import backends, ops
-from jgraph.ir import Graph, Node, Op, QuantizedWeight
+from jgraph.ir import Graph, Node, Op
 from jgraph.ir.range_rules import Measured
-from jgraph.numerics.arrays import Array, along, is_float
+from jgraph.numerics.arrays import Array, along
 from jgraph.ops.base import Elementwise
 from jgraph.passes.draft import Draft
 from jgraph.passes.fold_affine import output_channel_axis
@@ -51,6 +55,16 @@ class Blend(Elementwise):
 
 
 @dataclass(frozen=True)
+class AddError(Elementwise):
+    """A tensor plus `amount` times a fixed error, such as that of rounding a weight."""
+
+    ranges = Measured()
+
+    def __call__(self, exact: Array, error: Array, amount: Array) -> Array:
+        return exact + amount * error.astype(exact.dtype)
+
+
+@dataclass(frozen=True)
 class Detach(Elementwise):
     """Saves tracing the gradients that `Blend` would stop anyway."""
 
@@ -72,19 +86,46 @@ class Simulation:
         graph, switches = _Builder(plan).build(judged_tensors(judge.parts))
         self.quantizers = tuple(switches)
         self._switches = tuple(switches.values())
-        self._program = judge.samples.lower(graph)
+        self._program = judge.samples.lower(graph, keep=self._switches)  # Kept constants are not folded.
         self.is_differentiable = not _has_open_loop(graph)
 
-    def scores(self, amounts: np.ndarray) -> list[Score]:
+    def scores(self, amounts: np.ndarray, quick: bool = False) -> list[Score]:
         """The judge's scores, with each quantizer switched on by its amount."""
         samples = self.judge.samples
         switches = dict(zip(self._switches, amounts.astype(np.float32)))
         params = {**self._program.params, **backends.replicate(switches, samples.device, samples.mesh)}
-        return self.judge.scores(lambda piece: samples.run(self._program, piece, params))
+        return self.judge.scores(lambda piece: samples.run(self._program, piece, params), quick)
 
     def sweep(self) -> list[list[Score]]:
         """The scores with each quantizer alone switched on, which takes a pass over the samples for every one."""
         return [self.scores(amounts) for amounts in track(np.eye(len(self.quantizers)), "Sweeping")]
+
+    def bisect(self, error: Callable[[Score], float], passes: int) -> np.ndarray:
+        """Each quantizer's error in each part, as [quantizer, part], from about so many quick passes.
+
+        A group that is not halved to the end gives each of its quantizers an even share.
+        """
+
+        def measured(group: np.ndarray) -> np.ndarray:
+            nonlocal passes
+            passes -= 1
+            return np.array([error(score) for score in self.scores(np.isin(numbers, group), quick=True)])
+
+        numbers = np.arange(len(self.quantizers))
+        is_weights = np.array([quantizer.kind == "weights" for quantizer in self.quantizers])
+        groups = [(group, measured(group)) for group in (numbers[is_weights], numbers[~is_weights]) if group.size]
+        while passes > 0 and any(len(group) > 1 for group, _ in groups):
+            groups.sort(key=lambda item: item[1].sum() if len(item[0]) > 1 else -1)
+            group, whole = groups.pop()
+            first, second = np.array_split(group, 2)
+            part = measured(first)
+            # Errors add up, so the second half has the rest. A small rest would be lost in the first's noise, though.
+            rest = np.maximum(whole - part, 0) if part.sum() < whole.sum() / 2 else measured(second)
+            groups += [(first, part), (second, rest)]
+        errors = np.zeros((len(numbers), len(self.judge.parts)))
+        for group, whole in groups:
+            errors[group] = whole / len(group)
+        return errors
 
     def estimate(self, importance: Mapping[str, float]) -> np.ndarray:
         """Each quantizer's error energy, summed over some float tensors with a factor for each."""
@@ -202,9 +243,13 @@ class _Builder:
         # A tensor that no consumer sees in float keeps its name for its quantized values, as in the emitted graph.
         renamed = {name: self._like(name) for name in sites if name not in moved and plan.sites[name].exclusive}
         outputs = tuple(renamed.get(name, name) for name in node.outputs)
-        weights = {i: plan.weights[slot] for i in range(len(inputs)) if (slot := Slot(node.name, i)) in plan.weights}
-        if weights:
-            self._blend_weights(node, inputs, weights, outputs)
+        for index, name in enumerate(node.inputs):
+            if weight := plan.weights.get(Slot(node.name, index)):
+                # An error needs few digits, and bfloat16 halves its memory.
+                error = (weight.dequantize() - self.graph.constants[name]).astype(ml_dtypes.bfloat16)
+                inputs[index] = self._add_error(name, error, Quantizer("weights", node.name))
+        if node.name in plan.corrections:
+            self._append_corrected(replace(node, inputs=tuple(inputs), outputs=outputs))
         else:
             self.draft.append(replace(node, inputs=tuple(inputs), outputs=outputs))
         for name in sites:
@@ -226,36 +271,23 @@ class _Builder:
         rounded = self._add(self.plan.dynamic_quantizer(layer), name, self._detached(name))
         return self._add(Blend(), name, name, rounded, self._switch(Quantizer("activation", name)))
 
-    def _blend_weights(
-        self, node: Node, inputs: list[str], weights: Mapping[int, QuantizedWeight], outputs: tuple[str, ...]
-    ) -> None:
-        """Runs a layer with both weights. Blending the weights themselves would make the backward pass far slower."""
-        others = [
-            self._constant(weights[index].dequantize()) if index in weights else self._detached(name)
-            for index, name in enumerate(inputs)
-        ]
-        exact, rounded = ([self._like(name) for name in node.outputs] for _ in range(2))
-        self.draft.append(Node(node.name, node.op, tuple(inputs), tuple(exact)))
-        self.draft.append(Node(self.draft.fresh(f"{node.name}/rounded"), node.op, tuple(others), tuple(rounded)))
-        if correction := self.plan.corrections.get(node.name):
-            ndim = self.graph.descriptors[node.output].ndim
-            axis = output_channel_axis(node, ndim)
-            shift = self._constant(along(correction.for_weights, axis, ndim))
-            rounded[0] = self._add(ops.Add(), node.output, rounded[0], shift)
-            if node.name in self.plan.readers:
-                # This part cancels some of the input's error, so it comes and goes with that error.
-                shift = self._constant(along(correction.for_input, axis, ndim))
-                shift = self._add(ops.Mul(), shift, shift, self._switch(self.rounded_by[node.inputs[0]]))
-                exact[0], rounded[0] = (self._add(ops.Add(), node.output, x[0], shift) for x in (exact, rounded))
-        for name, before, after in zip(outputs, exact, rounded):
-            if is_float(self.draft.descriptors[name].dtype):
-                self.draft.write(name, Blend(), before, after, self._switch(Quantizer("weights", node.name)))
-            else:
-                self.draft.write(name, ops.Identity(), before)
+    def _append_corrected(self, layer: Node) -> None:
+        """Adds a layer with its bias corrections. Each comes and goes with the error that it cancels."""
+        correction, original = self.plan.corrections[layer.name], self.graph.node(layer.name)
+        ndim = self.graph.descriptors[original.output].ndim
+        shifts = {Quantizer("weights", layer.name): correction.for_weights}
+        if layer.name in self.plan.readers:
+            shifts[self.rounded_by[original.inputs[0]]] = correction.for_input
+        result = self.draft.append(replace(layer, outputs=(self._like(layer.output),))).output
+        for quantizer, shift in shifts.items():
+            result = self._add_error(result, along(shift, output_channel_axis(layer, ndim), ndim), quantizer)
+        self.draft.write(layer.output, ops.Identity(), result)
+
+    def _add_error(self, tensor: str, error: np.ndarray, quantizer: Quantizer) -> str:
+        return self._add(AddError(), tensor, tensor, self._constant(error), self._switch(quantizer))
 
     def _detached(self, name: str) -> str:
-        is_live = name and name not in self.graph.constants and is_float(self.draft.descriptors[name].dtype)
-        return self._add(Detach(), name, name) if is_live else name
+        return name if name in self.graph.constants else self._add(Detach(), name, name)
 
     def _switch(self, quantizer: Quantizer) -> str:
         if quantizer not in self.switches:
