@@ -1,6 +1,6 @@
-"""Sensitivity, tuning and fine-tuning: what each costs and what it gives.
+"""Sensitivity, tuning and kept measurements: what each costs and what it gives.
 
-python -m benchmarks.analysis sensitivity|tune|finetune [MODEL ...]
+python -m benchmarks.analysis sensitivity|tune|reuse [MODEL ...]
 """
 
 import argparse
@@ -16,10 +16,10 @@ import jgraph as jg
 from benchmarks.accuracy import CALIBRATION_SAMPLES, predict, sqnr
 from benchmarks.common import alternate, model_path, photos, session
 from jgraph.formats.onnx import to_model
+from jgraph.quantization import Measurements
 
 SENSITIVITY_SAMPLES = 32
 SCORED_PHOTOS = 640
-TRAINING_STEPS = 800
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
@@ -72,18 +72,21 @@ def tune(model: str) -> str:
     )
 
 
-def finetune(model: str) -> str:
-    graph, x, score = jg.load(model_path(model)), photos("calibration")[0], scorer(model)
-    results = []
-    for rounding in ("refined", "nearest"):
-        before = jg.quantize(graph, x[:CALIBRATION_SAMPLES], jg.Recipe("w4a8", rounding=rounding))
-        after, seconds = timed(functools.partial(jg.finetune, before, x, reference=graph, steps=TRAINING_STEPS))
-        results.append(f"{rounding} w4a8 goes from {score(before):.2f} to {score(after):.2f} dB in {seconds:.0f} s")
-    return "; ".join(results)
+def reuse(model: str) -> str:
+    graph, x = jg.load(model_path(model)), photos("calibration", CALIBRATION_SAMPLES)[0]
+    measurements, reading = timed(lambda: Measurements(graph, x))
+    first = reading + timed(lambda: jg.quantize(graph, measurements))[1]
+    further = {"weights int7": jg.Recipe(weights="int7"), "percentile": jg.Recipe(observer="percentile")}
+    times = {
+        name: timed(functools.partial(jg.quantize, graph, measurements, each))[1] for name, each in further.items()
+    }
+    return f"the default takes {first:.1f} s, then " + ", ".join(
+        f"{name} {seconds:.1f} s ({first / seconds:.1f}× as fast)" for name, seconds in times.items()
+    )
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (sensitivity, tune, finetune)}
+    parts = {part.__name__: part for part in (sensitivity, tune, reuse)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("models", nargs="*", default=["mobilenetv2_100"])

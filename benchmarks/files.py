@@ -1,4 +1,4 @@
-"""Output SQNR on the real ONNX files in the data folder, beside the peers'.
+"""The worst output's SQNR against its spread on the real ONNX files in the data folder, beside the peers'.
 
 python -m benchmarks.files [NAME ...] [--quantizers ...]
 
@@ -22,9 +22,10 @@ SAMPLES = {"calibration": 32, "validation": 16}
 QUANTIZERS = ("ort minmax", "nncf", "jgraph")
 
 
-def batches(name: str, split: str) -> list[Inputs]:
+def batches(name: str, split: str, count: int | None = None) -> list[Inputs]:
+    """So many inputs for a file, from the "calibration" or the "validation" photos or seed."""
     specs = json.loads((folder("JGRAPH_DATA") / "onnx" / "inputs.json").read_text())[f"{name}.onnx"]
-    files = sorted((folder("JGRAPH_DATA") / "photos" / split).glob("*.JPEG"))[: SAMPLES[split]]
+    files = sorted((folder("JGRAPH_DATA") / "photos" / split).glob("*.JPEG"))[: count or SAMPLES[split]]
     random = np.random.default_rng(SAMPLES[split])
 
     def sample(file: Path, shape: list[int], dtype: str, low: float, high: float) -> np.ndarray:
@@ -43,6 +44,11 @@ def batches(name: str, split: str) -> list[Inputs]:
 def outputs(model: Path, data: list[Inputs]) -> list[np.ndarray]:
     runner = session(model)
     return [np.stack(values).astype(np.float32) for values in zip(*(runner.run(None, batch) for batch in data))]
+
+
+def worst_spread_sqnr(exact: list[np.ndarray], found: list[np.ndarray]) -> float:
+    """The least SQNR of any output, once its mean over the samples is taken from both sides."""
+    return min(sqnr(x - x.mean(0), y - x.mean(0)) for x, y in zip(exact, found))
 
 
 def details(file: Path, data: list[Inputs]) -> str:
@@ -68,7 +74,7 @@ def main() -> None:
     )
     parser.add_argument("--quantizers", nargs="+", default=QUANTIZERS)
     arguments = parser.parse_args()
-    print("The worst output's SQNR in dB and the relative size; for jgraph, integer weights and dB against fake-quant.")
+    print("The worst output's dB against its spread, and the size; for jgraph, integer weights and dB to fake-quant.")
     print("| File |", " | ".join(arguments.quantizers), "|")
     for name in arguments.names:
         model, scored, cells = root / f"{name}.onnx", batches(name, "validation"), []
@@ -78,7 +84,7 @@ def main() -> None:
                 file = Path(scratch) / "quantized.onnx"
                 try:
                     run_quantizer(quantizer, model, functools.partial(batches, name, "calibration"), file)
-                    worst = min(map(sqnr, exact, outputs(file, scored)))
+                    worst = worst_spread_sqnr(exact, outputs(file, scored))
                     cells.append(f"{worst:.1f} ({file.stat().st_size / model.stat().st_size:.2f}×)")
                     cells[-1] += details(file, scored) if quantizer.startswith("jgraph") else ""
                 except Exception:

@@ -38,7 +38,7 @@ class Sensitivity(Tabular):
     def shares(self) -> dict[str, float]:
         """Each quantizer's share of the error, worst first: a tensor by its name, and weights as "layer (weights)"."""
         total = sum(self.errors.values()) or 1
-        names = [f"{name} (weights)" if kind == "weights" else name for kind, name in self.errors]
+        names = [name if kind == "activation" else f"{name} ({kind})" for kind, name in self.errors]
         return {name: error / total for name, error in zip(names, self.errors.values())}
 
     def notes(self) -> list[str]:

@@ -83,12 +83,6 @@ def energy(values: np.ndarray) -> float:
     return float(np.einsum("i,i", flat, flat))
 
 
-def energies(name: str, exact: np.ndarray, found: np.ndarray) -> tuple[float, float]:
-    """The sums of squares of a tensor's reference values and of its error."""
-    signal, error = signal_and_error(name, exact, found)
-    return energy(signal), energy(error)
-
-
 def decibels(signal: float, noise: float) -> Decibels:
     """The ratio of two energies."""
     if noise == 0:

@@ -139,6 +139,7 @@ def test_data_that_never_varies_is_an_error(graph, data):
 def test_few_samples_are_no_worse_than_min_max(graph, count):
     default, fast = (jg.quantize(graph, X[:count], recipe) for recipe in ("w8a8", "w8a8-fast"))
     assert fresh_decibels(graph, default, FRESH) >= fresh_decibels(graph, fast, FRESH) - 0.5
+    assert ({record.source for record in default.report.tensors} == {"minmax"}) == (count < 4)
     assert ("too few distinct samples" in str(default.report)) == (count < 4)
 
 

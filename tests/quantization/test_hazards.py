@@ -1,5 +1,6 @@
 """Small models on which quantizers are known to go wrong, in simulation and in the exported file."""
 
+import jax
 import numpy as np
 import onnx
 import pytest
@@ -230,7 +231,7 @@ def test_weights_in_constant_nodes_of_an_old_opset():
     assert_close(graph, quantized, x, 30)
 
 
-def test_weights_inside_an_if():
+def choice_between_products():
     branches = {
         f"{name}_branch": helper.make_graph(
             constant_product(name, seed), name, [], [helper.make_tensor_value_info(name, TensorProto.FLOAT, None)]
@@ -238,10 +239,43 @@ def test_weights_inside_an_if():
         for seed, name in enumerate(("then", "else"))
     }
     flag = helper.make_tensor_value_info("flag", TensorProto.BOOL, [])
-    graph = old_model([helper.make_node("If", ["flag"], ["y"], name="choice", **branches)], flag)
-    data = [{"x": normal(4, 32), "flag": np.array(flag)} for flag in (True, False)]
+    return old_model([helper.make_node("If", ["flag"], ["y"], name="choice", **branches)], flag)
+
+
+def test_a_branch_that_the_data_never_takes_is_dynamic():
+    data = [{"x": normal(4, 32, seed=seed), "flag": np.array(True)} for seed in range(8)]
+    graph = choice_between_products()
+    quantized = jg.quantize(graph, data)
+    assert len(quantized.report.tensors) == 1
+    assert_close(graph, quantized, {"x": 10 * normal(4, 32), "flag": np.array(False)}, 30)
+
+
+def test_a_branch_is_repaired():
+    data = [{"x": normal(4, 32, seed=seed), "flag": np.array(seed % 2 == 0)} for seed in range(16)]
+    quantized = jg.quantize(choice_between_products(), data, jg.Recipe(floor=60))
+    assert quantized.report.repairs.activations == ("choice",)
+    assert not quantized.report.under_floor
+
+
+def test_a_scan_is_calibrated_over_all_its_steps():
+    weight = normal(8, 8) / 3
+
+    def accumulate(x):
+        return jax.lax.scan(lambda state, row: (state + row, (state + row) @ weight), 0 * x[0], x)[1]
+
+    data = [np.abs(normal(20, 1, 8, seed=seed)) for seed in range(8)]
+    graph = jg.trace(accumulate, data[0])
+    quantized = jg.quantize(graph, data, "w8a8-fast")
+    assert quantized.report.tensors[0].high == pytest.approx(max(x.sum(0).max() for x in data))
+    assert_close(graph, quantized, data[0], 30)
+
+
+def test_activations_inside_an_if():
+    graph = choice_between_products()
+    data = [{"x": normal(4, 32, seed=seed), "flag": np.array(seed % 2 == 0)} for seed in range(8)]
     quantized = jg.quantize(graph, data)
     assert [weight.codes.dtype for weight in quantized.weights.values()] == [np.int8] * 2
-    assert "subgraph" in quantized.report.float_layers["choice"]
-    for batch in data:
-        assert_close(graph, quantized, batch, 35)
+    assert not quantized.report.float_layers
+    assert [record.source for record in quantized.report.tensors] == ["mse"] * 2
+    for batch in data[:2]:
+        assert_close(graph, quantized, batch, 32)

@@ -8,6 +8,7 @@ from jgraph.ir.range_rules import Clamped
 from jgraph.quantization.calibration.histogram import ClippingRisk, Histogram
 from jgraph.quantization.calibration.measurements import Measurements
 from jgraph.quantization.calibration.observers import choose_range
+from jgraph.quantization.calibration.subgraphs import Histograms, Path, measure_subgraphs
 from jgraph.quantization.placement.flow import final_tensors, response
 from jgraph.quantization.plan import Plan
 from jgraph.quantization.ranges import Range, union
@@ -29,8 +30,22 @@ class ChooseRanges:
     def __call__(self, plan: Plan, measurements: Measurements, groups: Collection[str] | None = None) -> Plan:
         """The plan with new ranges for these groups of sites; by default for all."""
         unknown = [name for name in (_groups(plan) if groups is None else groups) if known_range(plan, name) is None]
+        plan = self._from_histograms(plan, measurements.histograms(plan, unknown))
+        if plan.bodies and groups is None:
+            plan = self._in_subgraphs(plan, (), measure_subgraphs(plan, measurements.samples))
+        return plan
+
+    def _in_subgraphs(self, plan: Plan, path: Path, histograms: Histograms) -> Plan:
+        """A subgraph that the data never enters gets no ranges, and is later quantized dynamically or not at all."""
+        bodies = {}
+        for key, body in plan.bodies.items():
+            body = self._in_subgraphs(body, (*path, key), histograms)
+            found = histograms.get((*path, key))
+            bodies[key] = self._from_histograms(body, found) if found else body
+        return replace(plan, bodies=bodies)
+
+    def _from_histograms(self, plan: Plan, histograms: Mapping[str, Histogram]) -> Plan:
         final = final_tensors(plan.graph)
-        histograms = measurements.histograms(plan, unknown)
         return with_ranges(plan, {name: self._choose(plan, name, x, name in final) for name, x in histograms.items()})
 
     def _choose(self, plan: Plan, tensor: str, histogram: Histogram, is_final: bool) -> Range:

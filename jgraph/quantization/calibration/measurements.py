@@ -1,11 +1,13 @@
 """All that the quantizer reads from calibration data, measured once and kept.
 
-One compiled program runs the float graph for every pass. A plan that was equalized is measured through its tensors'
-origins in that graph. Results are kept under what they depend on, so a second recipe reads only what is new to it.
+One compiled program runs the float graph, and its readings wait in a temporary file for the later passes. A plan that
+was equalized is measured through its tensors' origins in that graph. Results are kept under what they depend on, so a
+second recipe computes only what is new to it.
 """
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 from jax.sharding import Mesh
@@ -18,6 +20,7 @@ from jgraph.passes.host import split_at_host
 from jgraph.quantization.calibration.histogram import Histogram
 from jgraph.quantization.calibration.moments import Matrices, Moments, rounding_error
 from jgraph.quantization.calibration.probing import Probe, Prober, Reading
+from jgraph.quantization.calibration.recording import Recording
 from jgraph.quantization.calibration.samples import HELD_OUT_SHARE, Samples
 from jgraph.quantization.calibration.statistics import (
     VALUES_PER_SAMPLE,
@@ -152,7 +155,8 @@ class Measurements:
             keys = {name: key for name, key in keys.items() if key in watch.histograms}
         new = {name: Histogram() for name, key in keys.items() if key not in watch.histograms}
         probes = {name: watch.probes[plan.origin(name)] for name in new}
-        for reading in watch.read(self.samples, "Calibrating", set(probes.values())) if new else ():
+        halves = [samples for samples in (self.fitted, self.held_out) if samples and new]
+        for reading in chain.from_iterable(watch.read(x, "Calibrating", set(probes.values())) for x in halves):
             for name, histogram in new.items():
                 factors = plan.rescaled[name].factors if name in plan.rescaled else None
                 origin, _, is_min_max = keys[name]
@@ -233,6 +237,7 @@ class _Watch:
         self.outputs = OutputStatistics(graph, parts)
         judged = replace(graph, outputs=tuple(dict.fromkeys((*graph.outputs, *judged_tensors(parts)))))
         self._prober = Prober(judged, samples, list(self.probes.values()), [each.probe for each in matrices.values()])
+        self._recordings: dict[Samples, Recording] = {}
         self.extremes: dict[str, np.ndarray] | None = None
         self.histograms: dict[Hashable, Histogram] = {}
         self.moments: dict[Hashable, Moments] = {}
@@ -245,9 +250,16 @@ class _Watch:
 
     def read(self, samples: Samples, description: str, probes: Collection[Probe] = ()) -> Iterator[Reading]:
         """A pass that takes the rows of these probes. The outputs' statistics gain from every pass."""
-        for reading in self._prober.read(samples, description, probes):
+        if samples in self._recordings:
+            yield from self._recordings[samples].replay(probes)
+            return
+        recording = Recording(len(samples))
+        for reading in self._prober.read(samples, description):
             self.outputs.add(reading.batch, reading.outputs, rows_are_samples=samples.piece is not None)
+            recording.add(reading)
             yield reading
+        if recording.is_complete:
+            self._recordings[samples] = recording
 
 
 def traceable_part(graph: Graph) -> Graph:

@@ -37,22 +37,29 @@ class TimeModel:
 
     Attributes:
         layers: The layers that are on integer kernels, each with its place in the masks that `time` takes.
+        promoted_time: The time with all of them promoted.
     """
 
     def __init__(self, plan: Plan) -> None:
         graph, costs = plan.graph, plan.target.costs
-        integer = [node for node in graph.nodes if node.name in plan.readers or node.name in plan.dynamic]
+        integer = [node for node in graph.nodes if is_integer_layer(plan, node.name)]
         self.layers = {node.name: index for index, node in enumerate(integer)}
         product = costs.wide_product if plan.target.integer_only else costs.float_product
 
+        inner = {node.name: [TimeModel(body) for body in subgraph_plans(plan, node.name)] for node in graph.nodes}
+
         def promoted(node: Node) -> float:
+            if inner[node.name]:
+                return sum(model.promoted_time for model in inner[node.name])
             return product * multiply_adds(graph, node) + costs.memory * _values(graph, node)
 
         def on_codes(node: Node) -> float:
+            if inner[node.name]:
+                return sum(model.present_time for model in inner[node.name])
             slowdown = GATED_SLOWDOWN if is_gated(node.op) else 1
             return multiply_adds(graph, node) + slowdown * costs.memory * _values(graph, node)
 
-        self._promoted_time = sum(map(promoted, graph.nodes))
+        self.promoted_time = sum(map(promoted, graph.nodes))
         self._savings = np.array([promoted(node) - on_codes(node) for node in integer])
         # A tensor costs a conversion where one end is promoted and the other is not. The last place stands for float.
         outside = len(integer)
@@ -71,13 +78,28 @@ class TimeModel:
         """The time for each mask, along the last axis, of the layers that are promoted."""
         ends = np.concatenate([promoted, np.ones((*promoted.shape[:-1], 1), bool)], axis=-1)
         converted = ends[..., self._sources] != ends[..., self._readers]
-        return self._promoted_time - ~promoted @ self._savings + converted @ self._conversions
+        return self.promoted_time - ~promoted @ self._savings + converted @ self._conversions
+
+    @property
+    def present_time(self) -> float:
+        """The time with no layer promoted."""
+        return float(self.time(np.zeros(len(self.layers), bool)))
 
 
-def running_time(plan: Plan) -> float:
-    """The time of a plan's graph as it is."""
-    model = TimeModel(plan)
-    return float(model.time(np.zeros(len(model.layers), bool)))
+def subgraph_plans(plan: Plan, node: str) -> list[Plan]:
+    """The plans of a node's subgraphs, if it has any with layers to quantize."""
+    return [body for (name, _), body in plan.bodies.items() if name == node]
+
+
+def has_integer_subgraphs(plan: Plan, node: str) -> bool:
+    """Whether any activation is quantized inside a node."""
+    bodies = subgraph_plans(plan, node)
+    return any(x.sites or x.dynamic or any(has_integer_subgraphs(x, name) for name, _ in x.bodies) for x in bodies)
+
+
+def is_integer_layer(plan: Plan, node: str) -> bool:
+    """Whether a node computes on codes."""
+    return node in plan.readers or node in plan.dynamic or has_integer_subgraphs(plan, node)
 
 
 def _values(graph: Graph, node: Node) -> int:

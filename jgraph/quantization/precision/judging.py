@@ -191,7 +191,9 @@ class Judge:
         """The energy of the spread of each tensor whose noise is measured."""
         return {name: float(energies.sum()) for name, energies in self._spreads.items()}
 
-    def beside(self, run: Callable[[Piece], Outputs], pieces: int | None = None) -> Iterator[tuple[Piece, Outputs, Outputs]]:
+    def beside(
+        self, run: Callable[[Piece], Outputs], pieces: int | None = None
+    ) -> Iterator[tuple[Piece, Outputs, Outputs]]:
         """Each piece or the first few, with the float model's outputs and those that `run` gives."""
         results = self.samples.stream(lambda piece: (piece, run(piece)), islice(self.samples.read("Checking"), pieces))
         for (piece, found), tickets in zip(results, self._tickets):

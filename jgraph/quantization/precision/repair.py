@@ -19,7 +19,7 @@ from jgraph.quantization.placement.placer import place
 from jgraph.quantization.plan import Plan
 from jgraph.quantization.precision.allocation import best_first, shortest_start
 from jgraph.quantization.precision.checking import measure
-from jgraph.quantization.precision.cost import TimeModel, running_time
+from jgraph.quantization.precision.cost import TimeModel
 from jgraph.quantization.precision.judging import QUICK_SAMPLES, Score
 from jgraph.quantization.precision.simulation import Quantizer, Simulation
 from jgraph.quantization.precision.upgrades import (
@@ -104,7 +104,7 @@ class _Search:
         self.promotes = np.zeros((len(self.upgrades), len(self.time_model.layers)), bool)
         for row, upgrade in zip(self.promotes, self.upgrades):
             row[[self.time_model.layers[name] for name in upgrade.promoted if name in self.time_model.layers]] = True
-        self.time = float(self.time_model.time(self.promotes[:0].any(0)))
+        self.time = self.time_model.present_time
         size = max(sum(weight.nbytes for weight in plan.weights.values()), 1)
         self.sizes = np.array([upgrade.added_bytes / size + options.least_cost for upgrade in self.upgrades])
         risks = clipping_risks(plan, measurements)
@@ -235,16 +235,14 @@ def _is_no_faster_than_float(plan: Plan) -> bool:
     model = TimeModel(plan)
     if plan.target.integer_only or plan.given or not model.layers:
         return False
-    time, float_time = model.time(np.array([[False], [True]]).repeat(len(model.layers), axis=1))
-    return time >= float_time and all(may_promote(plan, name) for name in model.layers)
+    return model.present_time >= model.promoted_time and all(may_promote(plan, name) for name in model.layers)
 
 
 def _with_float_activations(plan: Plan, original: Plan, measurements: Measurements) -> Plan:
     """A plan that quantizes only weights, and is therefore not equalized: it is smaller, and has less error."""
     graph = measurements.prepared
     reason = "the repairs that the floor needs would leave integer kernels no faster than float"
-    integer = [node.name for node in graph.nodes if node.name in original.readers or node.name in original.dynamic]
-    excluded = dict.fromkeys(integer, reason) | dict(original.excluded)
+    excluded = dict.fromkeys(TimeModel(original).layers, reason) | dict(original.excluded)
     steps = tuple(step for step in plan.steps if not step.startswith("Equalized"))
     # Weights that only seemed too coarse on integer kernels, which take 7 bits of some, get another chance.
     plan = replace(original, graph=graph, rescaled={}, excluded=excluded, everywhere=False, steps=steps)
@@ -265,16 +263,20 @@ def _costs(before: Plan, after: Plan, first: Sequence[Score], last: Sequence[Sco
         floats = counts.keys() - {slot.node for slot in plan.weights}
         return sum(weight.nbytes for weight in plan.weights.values()) + 4 * sum(counts[name] for name in floats)
 
-    promoted = [*(name for name in after.excluded if name not in before.excluded), *changed("activations")]
+    promoted = [
+        *(name for name in after.excluded if name not in before.excluded),
+        *changed("activations"),
+        *changed("dynamic"),
+    ]
     noises = [max(score.noise for score in scores) for scores in (first, last)]
     gain = round(10 * math.log10(noises[0] / noises[1]), 2) if all(0 < x < math.inf for x in noises) else None
     if after.target.integer_only:
         model = TimeModel(before)
         time = float(model.time(np.array([name in promoted for name in model.layers], bool)))
     else:
-        time = running_time(after)
-    ratio = round(time / running_time(before), 2)
-    return Repairs(tuple(promoted), tuple(changed("weights")), gain, ratio, size(after) - size(before))
+        time = TimeModel(after).present_time
+    ratio = round(time / TimeModel(before).present_time, 2)
+    return Repairs(tuple(dict.fromkeys(promoted)), tuple(changed("weights")), gain, ratio, size(after) - size(before))
 
 
 def _why_short(plan: Plan, culprits: Sequence[Quantizer]) -> str:
@@ -284,6 +286,6 @@ def _why_short(plan: Plan, culprits: Sequence[Quantizer]) -> str:
 
 
 def _describe(plan: Plan, quantizer: Quantizer) -> str:
-    if quantizer.kind == "weights":
-        return f"the weights of {quantizer.name!r}"
-    return repr(plan.origin(quantizer.name))
+    if quantizer.kind == "activation":
+        return repr(plan.origin(quantizer.name))
+    return f"the {quantizer.kind} of {quantizer.name!r}"

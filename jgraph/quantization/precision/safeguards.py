@@ -16,7 +16,7 @@ from jgraph.ops.normalization import TrailingNorm
 from jgraph.quantization.calibration.measurements import Measurements
 from jgraph.quantization.placement.flow import final_tensors
 from jgraph.quantization.plan import Plan, Slot
-from jgraph.quantization.precision.simulation import Simulation
+from jgraph.quantization.precision.simulation import Simulation, with_weights_only
 from jgraph.quantization.precision.upgrades import find_upgrades, may_promote, upgraded
 from jgraph.quantization.settings import FLOAT
 
@@ -116,7 +116,7 @@ class ProtectDesignedConstants:
         judge = measurements.judge() if weights else None
         if judge is None or not judge.parts:
             return plan
-        alone = replace(plan, weights=weights, corrections={}, sites={}, readers={}, dynamic=frozenset())
+        alone = replace(with_weights_only(plan), weights=weights, corrections={})
         simulation = Simulation(alone, judge)
         limit = plan.recipe.floor + self.harmless
         harmful = [

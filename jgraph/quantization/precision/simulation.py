@@ -22,14 +22,17 @@ import numpy as np
 from jgraph import backends, ops
 from jgraph.ir import Graph, Node, Op
 from jgraph.ir.range_rules import Measured
-from jgraph.numerics.arrays import Array, along
+from jgraph.numerics.arrays import Array, along, is_float
 from jgraph.ops.base import Elementwise
 from jgraph.passes.draft import Draft
 from jgraph.passes.fold_affine import output_channel_axis
+from jgraph.passes.nested import with_weights_outside
 from jgraph.progress import track
 from jgraph.quantization.calibration.samples import Piece
+from jgraph.quantization.emission.emitter import to_graph
 from jgraph.quantization.placement.flow import is_mover
 from jgraph.quantization.plan import Plan, Slot
+from jgraph.quantization.precision.cost import has_integer_subgraphs
 from jgraph.quantization.precision.judging import Judge, Score
 from jgraph.quantization.precision.outputs import judged_tensors
 
@@ -38,9 +41,9 @@ SAMPLES_IN_TURN = 8
 
 
 class Quantizer(NamedTuple):
-    """A layer's "weights", by node name, or an "activation", by tensor name."""
+    """A layer's "weights" or all the activations in its "subgraphs", by node name, or an "activation", by its own."""
 
-    kind: Literal["weights", "activation"]
+    kind: Literal["weights", "activation", "subgraphs"]
     name: str
 
 
@@ -157,9 +160,14 @@ def relative_errors(plan: Plan, judge: Judge, exact: bool = False) -> dict[Quant
     return {quantizer: error / len(spreads) for quantizer, error in zip(simulation.quantizers, errors)}
 
 
+def with_weights_only(plan: Plan) -> Plan:
+    """A plan to simulate, with no quantizer of activations."""
+    return replace(plan, sites={}, readers={}, dynamic=frozenset(), bodies={})
+
+
 def weight_errors(plan: Plan, judge: Judge) -> dict[str, float]:
     """The `relative_errors` of the weights alone, by layer."""
-    errors = relative_errors(replace(plan, sites={}, readers={}, dynamic=frozenset()), judge)
+    errors = relative_errors(with_weights_only(plan), judge)
     return {quantizer.name: error for quantizer, error in errors.items()}
 
 
@@ -248,7 +256,9 @@ class _Builder:
                 # An error needs few digits, and bfloat16 halves its memory.
                 error = (weight.dequantize() - self.graph.constants[name]).astype(ml_dtypes.bfloat16)
                 inputs[index] = self._add_error(name, error, Quantizer("weights", node.name))
-        if node.name in plan.corrections:
+        if has_integer_subgraphs(plan, node.name):
+            self._blend_subgraphs(node, inputs, outputs)
+        elif node.name in plan.corrections:
             self._append_corrected(replace(node, inputs=tuple(inputs), outputs=outputs))
         else:
             self.draft.append(replace(node, inputs=tuple(inputs), outputs=outputs))
@@ -270,6 +280,19 @@ class _Builder:
         name = layer.inputs[0]
         rounded = self._add(self.plan.dynamic_quantizer(layer), name, self._detached(name))
         return self._add(Blend(), name, name, rounded, self._switch(Quantizer("activation", name)))
+
+    def _blend_subgraphs(self, node: Node, inputs: list[str], outputs: tuple[str, ...]) -> None:
+        """Runs an If, Loop or Scan twice: with its subgraphs in float, and as they are emitted."""
+        exact, rounded = (tuple(map(self._like, node.outputs)) for _ in range(2))
+        self.draft.append(replace(node, inputs=tuple(inputs), outputs=exact))
+        bodies = [to_graph(self.plan.bodies[node.name, index]) for index in range(len(node.op.subgraphs))]
+        emitted = with_weights_outside(self.draft, node, bodies)
+        self.draft.append(replace(emitted, name=self.draft.fresh(node.name), outputs=rounded))
+        for name, before, after in zip(outputs, exact, rounded):
+            if is_float(self.draft.descriptors[name].dtype):
+                self.draft.write(name, Blend(), before, after, self._switch(Quantizer("subgraphs", node.name)))
+            else:
+                self.draft.write(name, ops.Identity(), before)
 
     def _append_corrected(self, layer: Node) -> None:
         """Adds a layer with its bias corrections. Each comes and goes with the error that it cancels."""

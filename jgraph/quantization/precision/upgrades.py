@@ -1,7 +1,8 @@
 """What more precision means for each quantizer on a plan's target, and how a plan takes it.
 
 An activation goes to float, together with the layers that write and read its codes. On a target without float kernels
-those layers get 16-bit activations instead. Weights get the next wider format that the target's files can hold.
+those layers get 16-bit activations instead. The activations inside If, Loop and Scan move together, first to ranges
+taken at run time and then to float. Weights get the next wider format that the target's files can hold.
 """
 
 from collections import Counter
@@ -14,14 +15,18 @@ from jgraph.quantization.calibration.measurements import Measurements
 from jgraph.quantization.placement.flow import is_mover
 from jgraph.quantization.placement.placer import place
 from jgraph.quantization.plan import Plan
+from jgraph.quantization.precision.cost import is_integer_layer, subgraph_plans
 from jgraph.quantization.precision.simulation import Quantizer
 from jgraph.quantization.preparation import weight_slots
+from jgraph.quantization.recipe import Recipe
 from jgraph.quantization.settings import FLOAT, FormatName
 from jgraph.quantization.weights.quantizing import quantize_weights
 
 WIDE_ACTIVATIONS: FormatName = "int16"
 # The share of an error's amplitude that is left with 8 more bits.
 LEFT_BY_8_BITS = 2.0**-8
+# About the share that is left with ranges taken at run time. The repaired graph's own check tells the truth.
+LEFT_BY_DYNAMIC_RANGES = 0.3
 # Sixteen bits would save a layer with fewer weights next to nothing over float.
 FEWEST_WEIGHTS_FOR_16_BITS = 4096
 
@@ -36,6 +41,7 @@ class Upgrade:
         promoted: The layers that must leave their 8-bit kernels for it.
         left: The share of the error's amplitude that remains.
         weights: For a layer's weights, their new format.
+        dynamic: For subgraphs, whether their layers are to take their ranges at run time.
     """
 
     quantizer: Quantizer
@@ -43,17 +49,20 @@ class Upgrade:
     left: float
     weights: FormatName | None = None
     added_bytes: float = 0
+    dynamic: bool = False
 
 
 def find_upgrades(plan: Plan, quantizers: Iterable[Quantizer]) -> list[Upgrade]:
     """An upgrade for each of these quantizers that can have one. What the user asked for stands."""
     counts = weight_counts(plan)
-    found = (
-        _for_weights(plan, quantizer, counts[quantizer.name])
-        if quantizer.kind == "weights"
-        else _for_activation(plan, quantizer)
-        for quantizer in quantizers
-    )
+    found = []
+    for quantizer in quantizers:
+        if quantizer.kind == "weights":
+            found.append(_for_weights(plan, quantizer, counts[quantizer.name]))
+        elif quantizer.kind == "activation":
+            found.append(_for_activation(plan, quantizer))
+        else:
+            found.append(_for_subgraphs(plan, quantizer))
     return [upgrade for upgrade in found if upgrade and all(may_promote(plan, name) for name in upgrade.promoted)]
 
 
@@ -65,6 +74,10 @@ def upgraded(plan: Plan, measurements: Measurements, reasons: Mapping[Upgrade, s
         if upgrade.weights:
             rounding = plan.settings[upgrade.quantizer.name].rounding if upgrade.weights == "int8" else "nearest"
             plan = plan.resetting([upgrade.quantizer.name], weights=upgrade.weights, rounding=rounding)
+        if upgrade.dynamic:
+            dynamic = Recipe("w8a8-dynamic", target=plan.recipe.target)
+            changes = {key: getattr(dynamic, key) for key in ("dynamic", "activations", "symmetric_activations")}
+            plan = plan.resetting([upgrade.quantizer.name], **changes)
     if plan.target.integer_only:
         plan = place(plan.resetting(promoted, activations=WIDE_ACTIVATIONS, symmetric_activations=True))
         # With 16 bits, a wider range costs little, so the observer chooses anew.
@@ -116,7 +129,7 @@ def _for_weights(plan: Plan, quantizer: Quantizer, count: int) -> Upgrade | None
     if not options or (plan.target.integer_only and options[0] != "int8"):
         return None
     wider = options[0]
-    leaves_kernel = wider != "int8" and (layer in plan.readers or layer in plan.dynamic)
+    leaves_kernel = wider != "int8" and is_integer_layer(plan, layer)
     left = 0.0 if wider == FLOAT else 2.0 ** (format.bits - _BITS[wider])
     return Upgrade(quantizer, (layer,) if leaves_kernel else (), left, wider, count * (_BITS[wider] - format.bits) / 8)
 
@@ -132,6 +145,15 @@ def _for_activation(plan: Plan, quantizer: Quantizer) -> Upgrade | None:
         kernel = plan.target.kernels.get(plan.graph.node(name).op.name)
         can_widen = can_widen and (kernel is None or kernel.signature(WIDE_ACTIVATIONS) is not None)
     return Upgrade(quantizer, layers, LEFT_BY_8_BITS) if layers and can_widen else None
+
+
+def _for_subgraphs(plan: Plan, quantizer: Quantizer) -> Upgrade | None:
+    if plan.target.integer_only or not may_promote(plan, quantizer.name):
+        return None
+    has_dynamic_kernels = any(kernel.dynamic for kernel in plan.target.kernels.values())
+    if has_dynamic_kernels and any(body.sites for body in subgraph_plans(plan, quantizer.name)):
+        return Upgrade(quantizer, (), LEFT_BY_DYNAMIC_RANGES, dynamic=True)
+    return Upgrade(quantizer, (quantizer.name,), 0.0)
 
 
 def _layers_around(plan: Plan, tensor: str) -> list[Node]:

@@ -1,0 +1,52 @@
+"""The readings of one pass over the data, kept in a temporary file so that later passes need not run the model."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from jgraph.data.spool import Spool, Ticket
+from jgraph.quantization.calibration.probing import Probe, Reading
+
+# Readings that would take more of the disk are not kept, and every pass runs the model.
+MOST_BYTES = 2**31
+
+
+class Recording:
+    """Readings in order, without their inputs.
+
+    Attributes:
+        is_complete: False once the readings of all the samples would be too large to keep.
+    """
+
+    def __init__(self, samples: int) -> None:
+        self.is_complete = True
+        self._bytes_per_sample = MOST_BYTES / samples
+        self._spool = Spool()
+        self._entries: list[tuple[Reading, dict[str, Ticket], dict[str, Ticket], dict[Probe, Ticket]]] = []
+
+    def add(self, reading: Reading) -> None:
+        """Keeps the next reading."""
+        arrays = [*reading.outputs.values(), *reading.extremes.values(), *reading.rows.values()]
+        if sum(array.nbytes for array in arrays) > self._bytes_per_sample * reading.batch.size:
+            self.is_complete = False
+        if not self.is_complete:
+            return
+        put = self._spool.put
+        self._entries.append(
+            (
+                replace(reading, batch=replace(reading.batch, inputs={}), outputs={}, extremes={}, rows={}),
+                {name: put(values) for name, values in reading.outputs.items()},
+                {name: put(values) for name, values in reading.extremes.items()},
+                {probe: put(values) for probe, values in reading.rows.items()},
+            )
+        )
+
+    def replay(self, probes: Collection[Probe]) -> Iterator[Reading]:
+        """The readings again, with the rows of these probes only."""
+        get = self._spool.get
+        for reading, outputs, extremes, rows in self._entries:
+            yield replace(
+                reading,
+                outputs={name: get(ticket) for name, ticket in outputs.items()},
+                extremes={name: get(ticket) for name, ticket in extremes.items()},
+                rows={probe: get(rows[probe]) for probe in probes if probe in rows},
+            )
