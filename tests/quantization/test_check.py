@@ -56,7 +56,7 @@ def test_kept_measurements_give_the_same_file_without_reading_the_data(graph):
             return super().__iter__()
 
     data = Counted(np.split(X, 4))
-    kept, recipe = Measurements(graph, data), jg.Recipe(weights="int6")
+    kept, recipe = Measurements(graph, data), jg.Recipe(observer="percentile")
     jg.quantize(graph, kept)
     passes = data.passes
     second = jg.quantize(graph, kept, recipe)
