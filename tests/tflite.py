@@ -176,6 +176,7 @@ def _operator(made, operator, inputs, outputs):
     made.operatorCodes.append(
         table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, 127), customCode=custom)
     )
+    made.operatorCodes[-1].version = 2 if operator.code == "BROADCAST_TO" else 1  # It has no version 1.
     kind = type(operator.options).__name__.removesuffix("T")
     if custom:
         result.customOptions = list(operator.options or b"")

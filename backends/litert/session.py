@@ -20,7 +20,7 @@ from jgraph.errors import require
 from jgraph.formats.files import reading
 from jgraph.formats.tflite.model import Call, Model
 from jgraph.formats.tflite.operators import Operator, operators
-from jgraph.formats.tflite.reader import entry_point
+from jgraph.formats.tflite.reader import CHANNELS_LAST_KEY, entry_point
 from jgraph.formats.tflite.writing.c_array import from_c_array
 from jgraph.ir import Graph
 from jgraph.numerics import dequantize
@@ -38,7 +38,7 @@ class InterpreterSession(ABC):
     Attributes:
         target: The name of the engine's target.
         package: The package that installs the engine.
-        module: The module that has its interpreter.
+        module: The module to import.
     """
 
     target: ClassVar[str]
@@ -56,6 +56,9 @@ class InterpreterSession(ABC):
         self.outputs: Sequence[str] = list(self.ends.outputs.values())
         declared = (self.subgraph.tensors[position] for position in self.ends.inputs)
         self._batched_input = next((tensor for tensor in declared if tensor.shape), None)
+        # The ends that the writer moved to channels last. A graph that was read from the file has them so already.
+        moved = self.model.about().get("channels_last", ())
+        self._channels_last = () if graph.metadata.get(CHANNELS_LAST_KEY) else moved
         self._engine = require(self.module, f"Running a file for {self.target}", self.package)
         self.runtime = f"{self.package} {importlib.metadata.version(self.package)}"
         with runtime_errors(self.runtime, "load", path):
@@ -101,7 +104,10 @@ class InterpreterSession(ABC):
         nodes, slow = {node.name: node for node in self.graph.nodes}, self._slow_calls()
         found: dict[str, list[tuple[Operator, Call | None]]] = {}
         for operator in operators(legal):
+            # Codes that end the file have the name of the graph's output.
             output = operator.outputs[0]
+            while output not in calls and (readers := legal.consumers(output)):
+                output = readers[0].output
             for node in filter(None, (operator.node, operator.bias_add, operator.activation)):
                 # Legalization names its steps "node/step".
                 owner = node.name
@@ -112,7 +118,7 @@ class InterpreterSession(ABC):
 
     def _to_file(self, position: int, name: str, value: np.ndarray) -> np.ndarray:
         value, tensor = np.asarray(value), self.subgraph.tensors[position]
-        if self._has_channels_last(position, name):
+        if name in self._channels_last:
             value = np.moveaxis(value, 1, -1)
         codes = self.model.quantization(self.subgraph, tensor)
         if codes and is_float(value.dtype):
@@ -124,12 +130,7 @@ class InterpreterSession(ABC):
         codes = self.model.quantization(self.subgraph, self.subgraph.tensors[position])
         if codes and name in self.graph.descriptors and is_float(self.graph.descriptors[name].dtype):
             value = dequantize(value, codes.scale, codes.zero_point)
-        return np.moveaxis(value, -1, 1) if self._has_channels_last(position, name) else value
-
-    def _has_channels_last(self, position: int, name: str) -> bool:
-        """Whether the file has an end channels last that the graph has channels first."""
-        own, declared = self.subgraph.tensors[position].shape, self.graph.descriptors.get(name)
-        return declared is not None and own[1:] != declared.shape[1:] and own[-1:] + own[1:-1] == declared.shape[1:]
+        return np.moveaxis(value, -1, 1) if name in self._channels_last else value
 
 
 class DefaultSession(InterpreterSession):
@@ -184,14 +185,14 @@ class MicroSession(InterpreterSession):
 
     target = "litert-micro"
     package = "tflite-micro"
-    module = "tflite_micro.runtime"
+    module = "tflite_micro"
 
     def _open(self) -> None:
         if any(self.model.root.Buffers(index).Offset() > 1 for index in range(self.model.root.BuffersLength())):
             raise ValueError("its weights lie after the flatbuffer, where it does not look. Load and save the file.")
         activations = footprint(self.path)["peak activations"]
         arena = _ARENA_BYTES + _ARENA_GROWTH * (activations + len(self.model.data))
-        self._interpreter = self._engine.Interpreter.from_bytes(self.model.data, arena_size=arena)
+        self._interpreter = self._engine.runtime.Interpreter.from_bytes(self.model.data, arena_size=arena)
 
     def _invoke(self, inputs: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
         self._interpreter.reset()

@@ -1,6 +1,6 @@
 """Convolutions and matrix products: exact sums of products of codes, then the bias and one rescale."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +74,10 @@ def _sums(
     op, rank = k.op, k.graph.descriptors[k.codes(1)].ndim
     if isinstance(op, ops.Conv | ops.ConvTranspose):
         kernel = recast(op, ConvSums if isinstance(op, ops.Conv) else ConvTransposeSums, type(op))
-        sums = k.add(kernel, x, weight, x_zero_point, zero_point)
+        # The kernel runs only once its channels are last, so its shape cannot be inferred yet.
+        like = replace(k.graph.descriptors[k.operator.node.output], dtype=np.dtype(np.int32))
+        sums = k.draft.describe(f"{k.operator.node.name}/sums", like)
+        k.draft.append(k.draft.wire(kernel, x, weight, x_zero_point, zero_point, name=sums, outputs=[sums]))
         summed = tuple(axis for axis in range(rank) if axis != op.weight_axis(1, rank))
         offset = k.add(ZeroPointOffset(summed), weight, x_zero_point, zero_point)
         return k.add(ops.Add(), sums, k.add(ops.Reshape(), offset, np.array(channels)))
@@ -117,10 +120,8 @@ class ConvTransposeSums(ops.ConvTranspose):
     """`ConvSums` for a transposed convolution: the input is spread out, with its zero point in the gaps."""
 
     def __call__(self, x: Array, weight: Array, x_zero_point: Array, zero_point: Array = None) -> Array:  # type: ignore[override]
-        x = jnp.moveaxis(x, self.channel_axis, -1)
-        *spatial, inputs, outputs = *self.weight_order(x.ndim)[2:], *self.weight_order(x.ndim)[:2]
-        mirrored = jnp.flip(weight.transpose(*spatial, inputs, outputs), tuple(range(len(spatial))))
-        window = self.window(jnp.moveaxis(x, -1, self.channel_axis).shape, mirrored.shape[:-2])
+        mirrored = jnp.flip(weight.swapaxes(-1, -2), tuple(range(x.ndim - 2)))
+        window = self.window(x.shape, weight.shape[:-2])
         padding = [
             ((size - 1) * dilation - before, (size - 1) * dilation - after, stride - 1)
             for size, dilation, stride, (before, after) in zip(
@@ -129,7 +130,7 @@ class ConvTransposeSums(ops.ConvTranspose):
         ]
         spread_out = jax.lax.pad(x, jnp.asarray(x_zero_point), [(0, 0, 0), *padding, (0, 0, 0)])
         kernel = ConvSums(layout="channels_last", dilations=self.dilations)
-        return jnp.moveaxis(kernel(spread_out, mirrored, x_zero_point, zero_point), -1, self.channel_axis)
+        return kernel(spread_out, mirrored, x_zero_point, zero_point)
 
 
 def dynamic_layer(graph: Graph, draft: Draft, operator: Operator) -> None:

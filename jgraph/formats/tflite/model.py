@@ -6,6 +6,7 @@ counted against the size of the file.
 """
 
 import functools
+import json
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 
 from jgraph.errors import FileError, UnsupportedError
 from jgraph.formats import limits, packing
-from jgraph.formats.tflite.schema import DTYPES, enum_name, schema
+from jgraph.formats.tflite.schema import DTYPES, METADATA_NAME, enum_name, schema
 from jgraph.formats.tflite.sparsity import densify
 from jgraph.ir import Descriptor
 from jgraph.numerics import Quantization
@@ -114,12 +115,12 @@ class Model:
             signatures[self._text(entry.SignatureKey())] = Signature(entry.SubgraphIndex(), inputs, outputs)
         return signatures
 
-    def metadata(self, name: str) -> bytes | None:
-        """The named buffer of metadata, if the file has it."""
+    def about(self) -> dict[str, Any]:
+        """What jgraph's writer noted about the graph, such as its target; nothing for another tool's file."""
         for entry in self._tables(self.root, "Metadata"):
-            if self._text(entry.Name()) == name:
-                return self._buffer(entry.Buffer()).tobytes()
-        return None
+            if self._text(entry.Name()) == METADATA_NAME:
+                return dict(json.loads(self._buffer(entry.Buffer()).tobytes()))
+        return {}
 
     def has_values(self, tensor: Tensor) -> bool:
         """Whether a tensor is a constant."""

@@ -1,6 +1,5 @@
 """A .tflite file as a graph."""
 
-import json
 import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,12 +13,14 @@ from jgraph.formats.examples import Inputs
 from jgraph.formats.tflite.model import Model, Signature, Subgraph
 from jgraph.formats.tflite.operators import AS_READ
 from jgraph.formats.tflite.readers import READERS, called_subgraphs
-from jgraph.formats.tflite.schema import FILE_IDENTIFIER, METADATA_NAME, SCHEMA_VERSION
+from jgraph.formats.tflite.schema import FILE_IDENTIFIER, SCHEMA_VERSION
 from jgraph.formats.tflite.scope import Scope, Value, needed_calls
 from jgraph.ir import Descriptor, Graph, GraphBuilder
 from jgraph.ir.descriptor import UNNAMED
-from jgraph.ir.report import Report
 from jgraph.targets import with_target
+
+# Metadata of a graph whose ends the writer had moved to channels last.
+CHANNELS_LAST_KEY = "tflite.channels_last"
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -157,11 +158,12 @@ def _build(model: Model, ends: Signature, inputs: Inputs, name: str) -> GraphBui
 
 
 def _with_metadata(graph: Graph, model: Model) -> Graph:
-    stored = json.loads(model.metadata(METADATA_NAME) or b"{}")
+    stored = model.about()
     metadata = {str(key): str(value) for key, value in stored.get("metadata", {}).items()}
     dequantized = (node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Dequantize))
     if any(codes not in graph.constants for codes in dequantized):
         metadata |= AS_READ
-    report = Report.from_dict(stored["report"]) if stored.get("report") else None
-    graph = replace(graph, name=str(stored.get("name", graph.name)), metadata=metadata, report=report)
+    if stored.get("channels_last"):
+        metadata[CHANNELS_LAST_KEY] = "as read"
+    graph = replace(graph, name=str(stored.get("name", graph.name)), metadata=metadata)
     return with_target(graph, str(stored.get("target", "litert")))
