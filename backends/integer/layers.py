@@ -1,4 +1,8 @@
-"""Adds the nodes that compute a convolution or a matrix product from codes."""
+"""Adds the nodes that compute a convolution or a matrix product from codes.
+
+The result is `(sums + offset) * factor`. The sums are the raw products, and the offset takes the input's zero point out
+of them and adds the bias. The factor is the input's scale times the weight's, over the result's if that has codes.
+"""
 
 from dataclasses import replace
 
@@ -7,8 +11,7 @@ import numpy as np
 from jgraph import ops
 from jgraph.backends.integer.products import ConvSums, MatMulSums, ZeroPointOffset, centred
 from jgraph.backends.xla.kernels import recast
-from jgraph.ir import Descriptor, Node, Op
-from jgraph.ir.inference import Spec, infer_node
+from jgraph.ir import Node, Op
 from jgraph.numerics.parameters import spread
 from jgraph.passes.draft import Draft
 from jgraph.targets.fusion import Fusion
@@ -16,18 +19,20 @@ from jgraph.targets.fusion import Fusion
 
 def add_layer(draft: Draft, node: Node, fusion: Fusion, x: str, weight: str, output: str, rescale: Op) -> None:
     """Writes a layer's codes or floats to `output`, from the codes of its two inputs."""
-    layer, source = _Layer(draft, node), fusion.inputs[0]
-    x_scale, x_zero_point = (layer.shaped(name, ()) for name in source.inputs[1:])
+    layer = _Layer(draft, node)
+    x_scale, x_zero_point = (layer.shaped(name, ()) for name in fusion.inputs[0].inputs[1:])
     weight, zero_point = layer.weight(weight, fusion.inputs[1])
     sums = draft.describe(f"{node.name}/sums", replace(draft.descriptors[node.output], dtype=np.dtype(np.int32)))
     ndim = draft.descriptors[weight].ndim
     if isinstance(op := node.op, ops.Conv):
         operands = (x, weight, x_zero_point, zero_point)
         draft.append(draft.wire(recast(op, ConvSums, ops.Conv), *operands, name=node.name, outputs=[sums]))
-        summed, channels = op.weight_order(ndim)[1:], (-1, *[1] * (ndim - 2)) if op.channel_axis == 1 else (-1,)
+        summed = op.weight_order(ndim)[1:]
+        channels: tuple[int, ...] = (-1, *[1] * (ndim - 2)) if op.channel_axis == 1 else (-1,)
     else:
         draft.append(draft.wire(MatMulSums(), x, weight, zero_point, name=node.name, outputs=[sums]))
-        summed, channels = (max(ndim - 2, 0),), (-1,) if ndim > 1 else ()
+        summed = (max(ndim - 2, 0),)
+        channels = (-1,) if ndim > 1 else ()
     offset = layer.step(ZeroPointOffset(summed), weight, x_zero_point, zero_point)
     if fusion.bias:
         offset = layer.step(ops.Add(), offset, layer.shaped(fusion.bias.inputs[0], (-1,)))
@@ -51,7 +56,8 @@ class _Layer:
     """Adds a layer's small steps, or computes them now if their inputs are constants."""
 
     def __init__(self, draft: Draft, node: Node) -> None:
-        self.draft, self.node = draft, node
+        self.draft = draft
+        self.node = node
 
     def constant(self, value: np.ndarray, role: str) -> str:
         return self.draft.constant(value, self.draft.fresh(f"{self.node.name}/{role}"))
@@ -60,11 +66,7 @@ class _Layer:
         draft, names = self.draft, tuple(filter(None, inputs))
         if all(name in draft.constants for name in names):
             return self.constant(np.asarray(op(*(draft.constants[name] for name in names))), op.name.lower())
-        specs = {name: Spec(draft.descriptors[name].shape, draft.descriptors[name].dtype) for name in names}
-        known = {name: draft.constants.get(name, spec) for name, spec in specs.items()}
-        (result,) = infer_node(replace(self.node, op=op, inputs=names), known)
-        output = draft.describe(f"{self.node.name}/{op.name.lower()}", Descriptor(result.shape, result.dtype))
-        return draft.write(output, op, *names)
+        return draft.add_step(self.node.name, op, *names)
 
     def shaped(self, tensor: str, shape: tuple[int, ...]) -> str:
         if self.draft.descriptors[tensor].shape == shape:

@@ -43,6 +43,8 @@ class ConvSums(ops.Conv):
 
 @dataclass(frozen=True)
 class MatMulSums(Op):
+    """A matrix product of codes, less the share of `b`'s zero point if it has one."""
+
     ranges = NotQuantized()
 
     def __call__(self, a: Array, b: Array, zero_point: Array = None) -> Array:
@@ -56,7 +58,7 @@ class MatMulSums(Op):
 
 
 def _sums(multiply: Callable[[Array], Array], weight: Array, zero_point: Array, columns: int) -> Array:
-    """The products with a weight less its zero point, whose share is the product with these many columns of ones."""
+    """The products with `weight - zero_point`. The zero point's share is a product with `columns` columns of ones."""
     sums = multiply(signed(weight)).astype(np.int32)
     if zero_point is None:
         return sums

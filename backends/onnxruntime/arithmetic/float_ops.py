@@ -18,8 +18,9 @@ from jgraph.ir.range_rules import Measured
 from jgraph.numerics.arrays import Array, namespace
 from jgraph.ops.base import Elementwise
 
-# How many terms the runtime sums before it adds them to the result: in 1×1 convolutions, and with packed weights.
-POINTWISE_TERMS, PACKED_TERMS = 128, 256
+# How many terms the runtime sums before it adds them to the result: in 1×1 convolutions, and with constant weights.
+POINTWISE_TERMS = 128
+PACKED_TERMS = 256
 UNROLLED_TERMS = 16
 
 _ELEMENTWISE = (ops.Mul, ops.Div, ops.Sigmoid, ops.Silu, ops.HardSigmoid, ops.HardSwish, ops.LeakyRelu)
@@ -81,6 +82,8 @@ class Stepwise(Elementwise):
 
 
 class OrderedSoftmax(Op):
+    """A softmax along the last axis."""
+
     ranges = Measured()
 
     def __call__(self, x: Array) -> Array:
@@ -89,6 +92,8 @@ class OrderedSoftmax(Op):
 
 @dataclass(frozen=True)
 class OrderedLayerNormalization(Op):
+    """A layer normalization along the last axis."""
+
     epsilon: float
     ranges = Measured()
 
@@ -116,8 +121,9 @@ class OrderedProduct(Op):
 
     def __call__(self, a: Array, b: Array, bias: Array = None) -> Array:
         b = b.T if self.transposed else b
-        # Other weights are copied in panels of 128 × 128 values, which are longer if they are narrower.
-        run = PACKED_TERMS if self.packed else 128 * 128 // min(max(1 << (b.shape[-1] - 1).bit_length(), 16), 128)
+        # A computed `b` is copied in panels of 128 × 128 values, whose width is a power of two from 16 to 128.
+        width = min(max(2 ** math.ceil(math.log2(max(b.shape[-1], 1))), 16), 128)
+        run = PACKED_TERMS if self.packed else 128 * 128 // width
         parts = [a[..., at : at + run] @ b[..., at : at + run, :] for at in range(0, max(a.shape[-1], 1), run)]
         return functools.reduce(jnp.add, parts if bias is None else [bias, *parts])
 
@@ -136,7 +142,12 @@ class OrderedConv(ops.Conv):
             planes = ([part[..., channel, None] for part in slices] for channel in range(inputs))
             sums = (floats.fused_sum(zip(parts, weight[:, channel])) for channel, parts in enumerate(planes))
             return self.add_bias(functools.reduce(jnp.add, sums), bias)
-        size = 1 if inputs < lanes else lanes if len(slices) > 1 or any(self.pads) else min(inputs, POINTWISE_TERMS)
+        if inputs < lanes:
+            size = 1
+        elif len(slices) > 1 or any(self.pads):
+            size = lanes
+        else:
+            size = min(inputs, POINTWISE_TERMS)
         patches = jnp.stack([part.reshape(-1, inputs).T for part in slices])
         y = _sum_blocks(_in_blocks(patches, size), _in_blocks(weight, size))
         return self.add_bias(y.reshape(*slices[0].shape[:-1], -1), bias)

@@ -18,6 +18,8 @@ from jgraph.numerics.arrays import Array, divide_exactly
 
 @dataclass(frozen=True, kw_only=True)
 class CodeGlobalAveragePool(ops.GlobalAveragePool):
+    """QLinearGlobalAveragePool."""
+
     def __call__(self, x: Array, x_scale: Array, x_zero_point: Array, scale: Array, zero_point: Array) -> Array:  # type: ignore[override]
         axes = self.spatial_axes(x.ndim)
         count = math.prod(x.shape[axis] for axis in axes)
@@ -27,7 +29,7 @@ class CodeGlobalAveragePool(ops.GlobalAveragePool):
 
 @dataclass(frozen=True)
 class CodeAveragePool(ops.AveragePool):
-    """With channels last."""
+    """QLinearAveragePool, with channels last."""
 
     def __call__(self, x: Array, x_scale: Array, x_zero_point: Array, scale: Array, zero_point: Array) -> Array:  # type: ignore[override]
         window = self.window(x.shape, self.kernel_shape)
@@ -42,7 +44,7 @@ class CodeAveragePool(ops.AveragePool):
 
 @dataclass(frozen=True)
 class CodeSoftmax(ops.Softmax):
-    """Its table depends on the axis's length, so the scales are attributes."""
+    """QLinearSoftmax. Its table depends on the axis's length, so the scales are attributes."""
 
     x_scale: float = 1.0
     scale: float = 1.0

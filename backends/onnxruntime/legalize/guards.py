@@ -25,7 +25,7 @@ class Copy(ops.Identity):
 
 
 def guarded_inputs(graph: Graph, fusions: Mapping[str, Fusion], weight_only: Collection[str]) -> set[tuple[str, str]]:
-    """The tensors that a node must read through a `Copy`, each after that node's name."""
+    """The tensors that must be read through a `Copy`, as pairs of the reading node's name and the tensor's."""
     guarded: set[tuple[str, str]] = set()
     for node in graph.nodes:
         if node.name in fusions or node.name in weight_only:
@@ -62,7 +62,7 @@ def _origin(graph: Graph, tensor: str) -> Node | None:
 
 
 def _is_misread(graph: Graph, node: Node) -> bool:
-    """A Quantize would be merged with an unlike pair before it. One to fp8 would lose its Relu."""
+    """Whether the optimizer would merge a Quantize with an earlier one of another scale, or drop a Relu before fp8."""
     source = _origin(graph, node.inputs[0])
     if source is None:
         return False
@@ -98,7 +98,8 @@ def _is_quantized(graph: Graph, node: Node) -> bool:
 
 def _unfusing_readers(graph: Graph, node: Node) -> Iterator[Node]:
     """A kernel that gives floats is lost if a Quantize follows, or if an Add turns its MatMul into a Gemm."""
-    # More axes become a Gemm only if their sizes are fixed. Where all seem to vary, nothing is known of them.
+    # The optimizer makes a Gemm for a matrix, or for more axes of fixed sizes. If every axis is marked as varying,
+    # jgraph could not infer the sizes, and they may be fixed.
     varying = graph.descriptors[node.output].dynamic
     becomes_gemm = isinstance(node.op, ops.MatMul) and (len(varying) == 2 or not any(varying) or all(varying))
     for reader in graph.consumers(node.output):

@@ -1,10 +1,13 @@
 """An exported quantized graph computes in ONNX Runtime, with default options, what the graph says, and fast."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+import jgraph as jg
 from jgraph import backends, ops
 from jgraph.formats.onnx import from_model, to_model
 from jgraph.ir import Descriptor, evaluate
@@ -198,3 +201,22 @@ def test_int8_stays_where_the_runtime_converts_it_itself():
 
 def test_a_table_with_a_scale_for_each_row_needs_no_late_opset():
     assert to_model(build("table by row")[0], opset=13).opset_import[0].version == 13
+
+
+@pytest.mark.parametrize("shape", [(6, 4), (4,), (1, 4), (6, 1), ()])
+def test_a_users_own_cast_and_product_load_as_the_same_function(shape):
+    b = QdqBuilder()
+    weight = b.add(
+        ops.Mul(), b.add(ops.Cast("float32"), b.codes((6, 4), "int8")), np.asarray(b.rng.random(shape), np.float32)
+    )
+    graph = b.build([b.add(ops.MatMul(), b.x(2, 6), weight)])
+    assert sqnr(meaning(graph, b.feed), meaning(from_model(to_model(graph)), b.feed)) > 110
+
+
+def test_a_file_of_the_first_release_loads_with_its_weights():
+    """It has DequantizeLinear as a function in a domain of its own, and a table's rows as blocks."""
+    path = Path(__file__).with_name("first_release.onnx")
+    graph, ids = jg.load(path), np.array([[1, 5, 19]])
+    assert [weight.codes.dtype.name for weight in graph.quantized_weights.values()] == ["int8", "int4"]
+    assert sqnr(run_ort(path, ids), jg.compile(graph)(ids)) > 110
+    assert [entry.domain for entry in to_model(graph).opset_import] == [""]

@@ -1,11 +1,14 @@
 """Finds the quantized weights in jgraph's own files, before the reader would fold their forms into plain constants."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from jgraph.formats.onnx.properties import PRODUCER
+from jgraph.formats.onnx.tensors import to_dtype
+from jgraph.numerics.formats import FLOAT_TYPES, INTEGER_TYPES
 
 # Files of jgraph's first release have DequantizeLinear as a function in this domain.
 _FORMER_DOMAIN = "jgraph"
@@ -15,7 +18,8 @@ _WIDER = {
     TensorProto.UINT2: TensorProto.UINT8,
     TensorProto.UINT4: TensorProto.UINT8,
 }
-_NO_CODES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE, TensorProto.BOOL)
+
+Shape = tuple[int, ...]
 
 
 def plain_nodes(model: ModelProto) -> Sequence[NodeProto]:
@@ -72,30 +76,54 @@ class _Weights:
         if node.op_type != "Mul" or len(node.input) != 2:
             return None
         subtraction = self._written_by(node.input[0], "Sub")
-        cast = self._written_by(subtraction.input[0] if subtraction else node.input[0], "Cast")
-        codes = cast and self._initializer(cast.input[0])
-        if not cast or not codes or codes.data_type in (*_NO_CODES, TensorProto.INT64):
-            return None
+        codes = self._cast_source(subtraction.input[0] if subtraction else node.input[0])
         gather = self._written_by(node.input[1], "Gather")
         parameters = [gather.input[0] if gather else node.input[1]]
+        shape, scale_shape = self._shape(codes), self._shape(parameters[0])
+        if shape is None or scale_shape is None:
+            return None
         if subtraction:
             repeated = self._written_by(subtraction.input[1], "Gather")
-            zero_point = self._written_by(repeated.input[0] if repeated else subtraction.input[1], "Cast")
-            parameters.append(zero_point.input[0] if zero_point else "")
-        if not all(map(self._initializer, parameters)) or (gather and gather.input[1] not in self.stored):
+            parameters.append(self._cast_source(repeated.input[0] if repeated else subtraction.input[1]))
+            if self._shape(parameters[1]) != scale_shape:
+                return None
+        attributes = self._blocks(gather, shape, scale_shape) if gather else _along_axis(shape, scale_shape)
+        if attributes is None:
             return None
         steps: list[NodeProto] = []
-        if gather:
-            blocks = numpy_helper.to_array(self.stored[gather.input[1]])
-            attributes = {"axis": _attribute(gather, "axis"), "block_size": int(np.count_nonzero(blocks == 0))}
-        else:
-            sizes = self.stored[parameters[0]].dims if parameters[0] in self.stored else ()
-            attributes = {"axis": len(codes.dims) - len(sizes)} if sizes else {}
-            if len(sizes) > 1:
-                steps = [helper.make_node("Squeeze", [name], [f"{node.output[0]}/{name}"]) for name in parameters]
-                parameters = [step.output[0] for step in steps]
-        inputs = [cast.input[0], *parameters]
-        return [*steps, helper.make_node("DequantizeLinear", inputs, node.output, node.name, **attributes)]
+        if not gather and len(scale_shape) > 1:
+            steps = [helper.make_node("Squeeze", [name], [f"{node.output[0]}/{name}"]) for name in parameters]
+            parameters = [step.output[0] for step in steps]
+        dequantize = helper.make_node("DequantizeLinear", [codes, *parameters], node.output, node.name)
+        dequantize.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
+        return [*steps, dequantize]
+
+    def _cast_source(self, name: str) -> str:
+        """The stored codes that a tensor holds as float32, or "" if it does not."""
+        cast = self._written_by(name, "Cast")
+        codes = cast and self._initializer(cast.input[0])
+        if not cast or not codes or _attribute(cast, "to") != TensorProto.FLOAT:
+            return ""
+        return cast.input[0] if to_dtype(codes.data_type).name in INTEGER_TYPES + FLOAT_TYPES else ""
+
+    def _blocks(self, gather: NodeProto, shape: Shape, scale_shape: Shape) -> dict[str, int] | None:
+        """DequantizeLinear's attributes, if a Gather repeats each scale for one block of codes."""
+        axis, indices = _attribute(gather, "axis"), self.stored.get(gather.input[1])
+        if indices is None or indices.data_location == TensorProto.EXTERNAL:
+            return None
+        blocks = numpy_helper.to_array(indices)
+        block_size = max(int(np.count_nonzero(blocks == 0)), 1)
+        repeated = (*scale_shape[:axis], *blocks.shape, *scale_shape[axis + 1 :])
+        if repeated != shape or not np.array_equal(blocks, np.arange(blocks.size) // block_size):
+            return None
+        return {"axis": axis, "block_size": block_size}
+
+    def _shape(self, name: str) -> Shape | None:
+        """The shape of a tensor that is an initializer, as it is stored or transposed."""
+        tensor = self._initializer(name)
+        if tensor is None:
+            return None
+        return tuple(tensor.dims) if name in self.stored else tuple(reversed(tensor.dims))
 
     def _untransposed(self, node: NodeProto) -> list[NodeProto] | None:
         """DequantizeLinear of transposed codes is the Transpose of their values, which keeps tied weights one array."""
@@ -124,6 +152,16 @@ class _Weights:
     def _written_by(self, name: str, op_type: str) -> NodeProto | None:
         node = self.producers.get(name)
         return node if node and node.op_type == op_type and node.input else None
+
+
+def _along_axis(shape: Shape, scale_shape: Shape) -> dict[str, int] | None:
+    """DequantizeLinear's attributes, if scales of this shape broadcast along one axis of the codes."""
+    axis = len(shape) - len(scale_shape)
+    if axis < 0 or math.prod(scale_shape[1:]) != 1:
+        return None
+    if math.prod(scale_shape) == 1:
+        return {}
+    return {"axis": axis} if scale_shape[0] == shape[axis] else None
 
 
 def _permutation(transpose: NodeProto) -> list[int]:
