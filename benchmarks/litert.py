@@ -31,6 +31,17 @@ def calibration() -> np.ndarray:
     return photos("calibration", CALIBRATION_PHOTOS)[0]
 
 
+@functools.lru_cache(1)
+def float_graph(name: str) -> jg.Graph:
+    return jg.load(model_path(name))
+
+
+@functools.lru_cache(1)
+def measurements(name: str) -> jg.Measurements:
+    """Both targets are planned from one reading of the photos."""
+    return jg.Measurements(float_graph(name), calibration())
+
+
 def made(path: Path, make: Callable[[Path], object]) -> Path:
     if not path.exists():
         make(path)
@@ -46,11 +57,11 @@ def model_file(name: str, kind: str, options: argparse.Namespace) -> Path:
             script = Path(__file__).with_name("litert_peer.py")
             subprocess.run([options.peer, script, model_file(name, "float", options), samples, path], check=True)
             return
-        graph = jg.load(model_path(name))
+        graph = float_graph(name)
         if kind == "float":
             jg.save(graph, path, channels_last=True, shapes={graph.inputs[0]: (1, 3, 224, 224)})
         else:
-            jg.save(jg.quantize(graph, calibration(), target=kind), path)
+            jg.save(jg.quantize(graph, measurements(name), target=kind), path)
 
     return made(options.folder / f"{name}.{kind}.tflite", make)
 

@@ -24,6 +24,7 @@ def passes(kernels: Mapping[str, Kernel], micro: bool) -> tuple[Pass, ...]:
         to_standard_formats,
         codes.split_fake_quant,
         codes.to_signed_codes,
+        codes.cast_as_dequantize,
         dynamic.round_block_scales,
         codes.transpose_stored_weights,
         codes.requantize_tables,

@@ -109,6 +109,20 @@ def split_fake_quant(graph: Graph) -> Graph:
     return rewrite_where(graph, lambda node: isinstance(node.op, ops.FakeQuant), split)
 
 
+def cast_as_dequantize(graph: Graph) -> Graph:
+    """Bytes that are cast to float and quantized, as pixels are, are codes of scale 1. So no float is needed."""
+
+    def matches(node: Node) -> bool:
+        is_byte = isinstance(node.op, ops.Cast) and graph.descriptors[node.inputs[0]].dtype in (np.int8, np.uint8)
+        return is_byte and output_grid(graph, node.output) is not None
+
+    def dequantize(builder: GraphBuilder, node: Node) -> Node:
+        parameters = np.float32(1), np.zeros((), graph.descriptors[node.inputs[0]].dtype)
+        return builder.add_node(ops.Dequantize(), node.inputs[0], *parameters, name=node.name, outputs=node.outputs)
+
+    return rewrite_where(graph, matches, dequantize)
+
+
 def to_signed_codes(graph: Graph) -> Graph:
     """Shifts unsigned codes to the signed ones that the kernels take, and centres 16-bit ones on zero."""
 

@@ -122,6 +122,17 @@ def test_an_embedding_is_stored_once_and_looked_up_without_widening_its_table(pr
     assert sqnr(evaluate(graph, {"ids": ids})[logits], run(graph, path, ids)) > 38
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "float16"])
+def test_micro_needs_no_floats_for_a_model_of_another_type(dtype, path):
+    builder, rng = GraphBuilder(), np.random.default_rng(0)
+    x, weight = builder.input("x", Descriptor((1, 8), dtype, ("batch", None))), rng.normal(size=(8, 4))
+    x = builder.add(ops.Cast("float16"), x) if dtype == "uint8" else x
+    source, data = builder.build([builder.add(ops.MatMul(), x, np.float16(weight))]), rng.integers(256, size=(32, 8))
+    jg.save(jg.quantize(source, data.astype(dtype), "w8a8-fast", target="litert-micro"), path)
+    assert files.tensor_types(path) <= {"UINT8", "INT8", "INT32"}
+    assert sqnr(data @ weight, files.run_micro(path, data.astype(dtype))) > 35
+
+
 def test_micro_takes_token_ids_and_gives_classes_in_32_bits(path):
     builder, rng = GraphBuilder(), np.random.default_rng(0)
     table, weight = (rng.normal(size=shape).astype(np.float32) for shape in ((50, 16), (16, 4)))

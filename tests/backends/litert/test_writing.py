@@ -122,6 +122,32 @@ def test_resizing_matches_onnx_runtime(mode, coordinates, scales, path):
     assert_runs_as_onnx(one_op(ops.Resize(mode, coordinates), x, None, np.float32([1, 1, *scales])), path, {"x": x})
 
 
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bqhd,bkhd->bhqk", [(2, 3, 4, 5), (2, 6, 4, 5)]),
+        ("bqhd,hde->bqe", [(2, 3, 4, 5), (4, 5, 6)]),
+        ("...e,ehd->...hd", [(2, 3, 4), (4, 5, 6)]),
+        ("i,j", [(3,), (4,)]),
+        ("bi,bi->b", [(2, 3), (2, 3)]),
+        ("abc,cd->d", [(2, 3, 4), (4, 5)]),
+        ("abc->ca", [(2, 3, 4)]),
+    ],
+)
+def test_einsum_matches_numpy(equation, shapes, path):
+    x, *others = (np.random.default_rng(0).normal(size=shape).astype(np.float32) for shape in shapes)
+    jg.save(one_op(ops.Einsum(equation), x, *others), path)
+    np.testing.assert_allclose(files.run_default(path, {"x": x})["y"], np.einsum(equation, x, *others), atol=1e-5)
+
+
+def test_bytes_are_computed_on_as_integers_and_not_as_codes(path):
+    x = np.uint8([0, 100, 250])
+    jg.save(one_op(ops.Add(), x, np.uint8(10)), path)
+    assert files.run_default(path, {"x": x})["y"].tolist() == [10, 110, 4]
+    jg.save(one_op(ops.Greater(), x, np.uint8(99)), path)
+    assert files.run_default(path, {"x": x})["y"].tolist() == [False, True, True]
+
+
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_network_matches_onnx_runtime(name, path):
     graph = NETWORKS[name]()

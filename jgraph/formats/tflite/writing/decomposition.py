@@ -10,10 +10,9 @@ from jgraph import ops
 from jgraph.formats.tflite.schema import FUSED_ACTIVATIONS
 from jgraph.formats.tflite.writing import einsum
 from jgraph.formats.tflite.writing.expansion import Expansion, Rule
-from jgraph.formats.tflite.writing.windows import resize_kernel, resize_matrix
-from jgraph.ir import Descriptor, Graph, Op
+from jgraph.formats.tflite.writing.windows import find_resize_kernel, resize_matrix
+from jgraph.ir import Op
 from jgraph.ir.evaluator import fold
-from jgraph.ir.inference import infer_node
 from jgraph.numerics.arrays import is_float
 from jgraph.ops.elementwise import Variadic
 from jgraph.ops.normalization import TrailingNorm
@@ -266,17 +265,11 @@ def _gemm(e: Expansion, op: ops.Gemm, x: str, weight: str, bias: str = "") -> st
 
 def _resize(e: Expansion, op: ops.Resize, x: str, *operands: str) -> str | None:
     """An interpolation that LiteRT lacks is linear, so it is a matrix product along each axis."""
-    (example,) = infer_node(e.node, e.builder.examples)
-    descriptors = {x: e.descriptor(x), e.node.output: Descriptor(example.shape, example.dtype)}
-    constants = {name: e.builder.constants[name] for name in operands if name}
-    alone = Graph("resize", (x,), e.node.outputs, (e.node,), constants, descriptors)
-    if (
-        op.mode == "nearest"
-        or op.coordinate_transformation_mode == "tf_crop_and_resize"
-        or resize_kernel(alone, e.node)
-    ):
+    values = [e.value(name) for name in operands]
+    crops = op.coordinate_transformation_mode == "tf_crop_and_resize"
+    if op.mode == "nearest" or crops or find_resize_kernel(op, e.shape(x), values):
         return None
-    for stretch in op.stretches(e.shape(x), *map(e.value, operands)):
+    for stretch in op.stretches(e.shape(x), *values):
         order = [axis for axis in range(e.descriptor(x).ndim) if axis != stretch.axis] + [stretch.axis]
         matrix = resize_matrix(op, stretch).T
         x = e.transpose(e(ops.MatMul(), e.transpose(x, order), matrix), np.argsort(order).tolist())

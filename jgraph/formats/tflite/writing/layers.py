@@ -103,6 +103,8 @@ def write_conv_transpose(t: Translator, operator: Operator, op: ops.ConvTranspos
 
 
 def write_product(t: Translator, operator: Operator, op: ops.Gemm | ops.MatMul) -> None:
+    if t.graph.descriptors[operator.node.output].dtype.kind in "iu":
+        raise UnsupportedError("it multiplies integers that are not codes")
     if is_fully_connected(t.graph, operator.node):
         _write_fully_connected(t, operator, isinstance(op, ops.Gemm) and op.transB)
     else:
@@ -194,8 +196,6 @@ def _write_batch_matmul(t: Translator, operator: Operator) -> None:
     a_shape, b_shape = t.shape(a_name), t.shape(b_name)
     if max(len(a_shape), len(b_shape)) > 5:
         raise UnsupportedError("it has more than five axes")
-    if t.graph.descriptors[a_name].dtype.kind in "iu" and operator.kind == "plain":
-        raise UnsupportedError("it multiplies integers")
     a = t.read(a_name, shape=a_shape if len(a_shape) > 1 else (1, *a_shape))
     rank, order = len(b_shape), t.order(b_name)
     # The kernel can read the second matrix transposed, as attention has its keys.

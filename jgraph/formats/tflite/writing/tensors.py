@@ -22,7 +22,6 @@ from jgraph.ops.windows import Spatial
 ELEMENTWISE: dict[type[Op], str] = {op: code for code, op in ONE_TO_ONE.items()} | {
     ops.Xor: "NOT_EQUAL",
     ops.Mod: "FLOOR_MOD",
-    ops.Cast: "CAST",
     ops.Elu: "ELU",
     ops.Gelu: "GELU",
     ops.LeakyRelu: "LEAKY_RELU",
@@ -80,6 +79,16 @@ def write_quantize(t: Translator, operator: Operator, op: ops.Quantize) -> None:
         t.emit("QUANTIZE", [t.read(source, order)], t.result(result, order))
 
 
+def write_cast(t: Translator, operator: Operator, op: ops.Cast) -> None:
+    source, result = operator.inputs[0], operator.outputs[0]
+    view = t.view(source)
+    if (np.float32 if view.dequantized else view.tensor.dtype) == t.graph.descriptors[result].dtype:
+        t.views[result] = view
+    else:
+        order = t.order(source)
+        t.emit("CAST", [t.read(source, order)], t.result(result, order))
+
+
 def write_elementwise(t: Translator, operator: Operator, op: Op) -> None:
     names, result = operator.inputs, operator.outputs[0]
     dtype = t.graph.descriptors[names[0]].dtype
@@ -87,8 +96,6 @@ def write_elementwise(t: Translator, operator: Operator, op: Op) -> None:
     options: dict[str, object] = {}
     if is_rsqrt(t.graph, operator.node):
         code, names = "RSQRT", names[:1]
-    elif isinstance(op, ops.Cast) and dtype == t.graph.descriptors[result].dtype:
-        return write_identity(t, operator, op)
     elif isinstance(op, ops.Add | ops.Sub | ops.Mul | ops.Div):
         options["fusedActivationFunction"] = fused_activation(operator)
     if isinstance(op, ops.Add | ops.Sub) and dtype == np.int16:
@@ -106,7 +113,14 @@ def write_elementwise(t: Translator, operator: Operator, op: Op) -> None:
     # A constant needs no leading axes of size 1, and PRELU runs fast only without them.
     shapes = [_trimmed(shape) if t.is_constant(name) else shape for name, shape in zip(names, shapes)]
     inputs = [t.read(name, order, shape) for name, shape in zip(names, shapes)]
-    t.emit(code, inputs, t.result(result, order, np.broadcast_shapes(*shapes)), **options)
+    y = t.result(result, order, np.broadcast_shapes(*shapes))
+    if operator.kind == "plain" and _is_short_integer(dtype) and code != "BITWISE_XOR":
+        # The kernels would take such integers for codes, and look for their scales.
+        inputs = [_as_int32(t, x) for x in inputs]
+        if _is_short_integer(y.dtype):
+            wide = t.emit(code, inputs, FlatTensor(y.name, y.shape, np.dtype(np.int32)), **options)
+            code, inputs, options = "CAST", [wide], {}
+    t.emit(code, inputs, y, **options)
 
 
 def write_concat(t: Translator, operator: Operator, op: ops.Concat) -> None:
@@ -159,6 +173,8 @@ def write_reduction(t: Translator, operator: Operator, op: Reduce | Spatial) -> 
     x = t.read(name, order)
     y = t.result(operator.outputs[0], tuple(sorted(left).index(axis) for axis in left))
     code = _ON_TRUTH_VALUES[REDUCTIONS[type(op)]] if x.dtype == bool else REDUCTIONS[type(op)]
+    if operator.kind == "plain" and _is_short_integer(x.dtype) and code not in _ON_TRUTH_VALUES:
+        raise UnsupportedError(f"it reduces {x.dtype.name} values that are not codes")
     t.emit(code, [x, integers(sorted(order.index(axis) for axis in axes))], y, keepDims=bool(keepdims))
 
 
@@ -293,6 +309,10 @@ def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
     while len(shape) > 1 and shape[0] == 1:
         shape = shape[1:]
     return shape
+
+
+def _is_short_integer(dtype: np.dtype) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize < 4
 
 
 def _as_int32(t: Translator, x: FlatTensor) -> FlatTensor:

@@ -39,6 +39,7 @@ WRITERS: dict[type[Op], Callable[[Translator, Operator, Any], None]] = {
     ops.Resize: layers.write_resize,
     ops.Quantize: tensors.write_quantize,
     ops.Dequantize: tensors.write_dequantize,
+    ops.Cast: tensors.write_cast,
     ops.Concat: tensors.write_concat,
     ops.Pad: tensors.write_pad,
     ops.TopK: tensors.write_top_k,
@@ -115,7 +116,9 @@ def _input(t: Translator, name: str, order: Order | None, ends: Ends) -> FlatTen
 def _output(t: Translator, name: str, order: Order, ends: Ends) -> FlatTensor:
     if ends.integers is False or not is_float(t.graph.descriptors[name].dtype):
         return t.read(name, order)
-    view = t.view(name)
+    producer = t.graph.producer(name)
+    is_cast = producer and isinstance(producer.op, ops.Cast)  # A half-precision model ends in one.
+    view = t.view(producer.inputs[0] if producer and is_cast else name)
     if view.dequantized:
         return t.materialize(
             replace(view.moved(view.positions.transpose(order)), dequantized=False), t.shape(name, order)
@@ -124,7 +127,6 @@ def _output(t: Translator, name: str, order: Order, ends: Ends) -> FlatTensor:
     if not ends.integers:
         return real
     # The range of a softmax or a sigmoid is known without data.
-    producer = t.graph.producer(name)
     if not producer or not isinstance(bounds := producer.op.ranges, Bounded):
         raise _float_end("output", name)
     quantization = Quantization(*scale_and_zero_point(bounds.low, bounds.high, "int8"))

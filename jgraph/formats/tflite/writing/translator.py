@@ -140,6 +140,8 @@ class Translator:
         for tensor in (*operator.inputs, *operator.outputs):
             if tensor and tensor.dtype not in DTYPES.values():
                 raise UnsupportedError(f"a tensor cannot be {tensor.dtype.name}")
+            if tensor and tensor.dtype == np.float64 and operator.code not in ("CAST", "RESHAPE"):
+                raise UnsupportedError("it needs float64, and LiteRT computes in float32")
         self.operators.append(operator)
         self._writers.update(dict.fromkeys(operator.outputs, operator))
 

@@ -13,6 +13,9 @@ from jgraph.ops.pooling import Pool
 from jgraph.ops.resampling import Stretch
 from jgraph.ops.windows import Window
 
+# An operator, the order of axes that it needs, and its options.
+ResizeKernel = tuple[str, Order, dict[str, bool]]
+
 
 def is_plain_conv_transpose(op: ops.ConvTranspose, window: Window) -> bool:
     """Whether TRANSPOSE_CONV takes a layer's weights as they are. It has no groups and no dilation."""
@@ -61,24 +64,29 @@ def is_same(sizes: Sequence[int], window: Window) -> bool:
     return same_count and all(own[0] == same[0] for own, same in zip(window.padding, same_padding(sizes, window)))
 
 
-def resize_kernel(graph: Graph, node: Node) -> tuple[str, Order, dict[str, bool]] | None:
-    """The operator that resizes just as a node does, the order of axes that it needs, and its options; else None."""
-    op, shape = node.op, graph.descriptors[node.inputs[0]].shape
-    assert isinstance(op, ops.Resize)
-    if len(shape) != 4 or op.mode == "cubic" or op.coordinate_transformation_mode == "tf_crop_and_resize":
-        return None
-    lengths = graph.descriptors[node.output].shape
-    resized = {axis for axis in range(4) if lengths[axis] != shape[axis]}
-    order = next((each for each in ((0, 2, 3, 1), (0, 1, 2, 3)) if resized <= set(each[1:3])), None)
-    if order is None:
-        return None
-    # Try the op on a ramp along each axis. That shows where it samples, whatever attributes say so.
+def resize_kernel(graph: Graph, node: Node) -> ResizeKernel | None:
+    """The operator that resizes just as a node does, if there is one."""
+    assert isinstance(node.op, ops.Resize)
+    shape, lengths = (graph.descriptors[name].shape for name in (node.inputs[0], node.output))
     operands = [graph.constants.get(name) for name in node.inputs[1:]]
     if any(name and value is None for name, value in zip(node.inputs[1:], operands)):
-        operands = [None, None, np.array([lengths[axis] for axis in op.axes or range(4)])]
-    ramps = [(s, resize_matrix(op, s) @ np.arange(s.size)) for s in op.stretches(shape, *operands)]
-    if any(s.axis not in order[1:3] or (op.antialias and s.scale < 1) for s, _ in ramps):
+        operands = [None, None, np.array([lengths[axis] for axis in node.op.axes or range(len(shape))])]
+    return find_resize_kernel(node.op, shape, operands)
+
+
+def find_resize_kernel(
+    op: ops.Resize, shape: tuple[int, ...], operands: Sequence[np.ndarray | None]
+) -> ResizeKernel | None:
+    """The same for an op, its input's shape and its other inputs."""
+    if len(shape) != 4 or op.mode == "cubic" or op.coordinate_transformation_mode == "tf_crop_and_resize":
         return None
+    stretches = op.stretches(shape, *operands)
+    resized = {stretch.axis for stretch in stretches}
+    order = next((each for each in ((0, 2, 3, 1), (0, 1, 2, 3)) if resized <= set(each[1:3])), None)
+    if order is None or (op.antialias and any(stretch.scale < 1 for stretch in stretches)):
+        return None
+    # Try the op on a ramp along each axis. That shows where it samples, whatever attributes say so.
+    ramps = [(stretch, resize_matrix(op, stretch) @ np.arange(stretch.size)) for stretch in stretches]
     for corners, half_pixel in ((False, False), (False, True), (True, False)):
         expected = [_sampled(op.mode, s.size, s.length, corners, half_pixel) for s, _ in ramps]
         if all(np.allclose(ramp, positions, rtol=1e-6, atol=1e-4) for (_, ramp), positions in zip(ramps, expected)):
