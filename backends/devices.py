@@ -4,7 +4,7 @@ import contextlib
 import functools
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from jgraph.machine import COMPILER_OPTIONS, is_tracing
 from jgraph.numerics.arrays import Array
 
 # A `jax.Device`, a platform such as "cpu" or "gpu", one of its devices such as "gpu:1", or None for JAX's default.
-DeviceLike = Any
+DeviceLike: TypeAlias = jax.Device | str | None
 
 BATCH_AXIS = "batch"
 
@@ -44,8 +44,13 @@ def batch_mesh(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices.reshape(-1), (BATCH_AXIS,))
 
 
-def jit(function: Callable[..., Any], device: DeviceLike = None, *, mesh: Mesh | None = None, **options: Any) -> Any:
-    """`jax.jit` with the compiler options that are fastest on the device. With a mesh, every host gets all results."""
+def jit(
+    function: Callable[..., Any], device: DeviceLike = None, *, mesh: Mesh | None = None, **options: Any
+) -> Callable[..., Any]:
+    """`jax.jit` with the compiler options that are fastest on the device. With a mesh, every host gets all results.
+
+    Under another transformation it takes no options, because JAX allows them only on the outermost `jit`.
+    """
     if mesh is not None:
         options["out_shardings"] = NamedSharding(batch_mesh(mesh), PartitionSpec())
     found = find_device(device, mesh)

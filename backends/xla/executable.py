@@ -23,7 +23,7 @@ from jgraph.backends.xla.batching import (
 )
 from jgraph.backends.xla.code import Code, split_parameters
 from jgraph.backends.xla.host import StagedExecutable
-from jgraph.backends.xla.inputs import check_inputs
+from jgraph.backends.xla.inputs import Inputs, check_inputs
 from jgraph.backends.xla.program import Program, lower, select
 from jgraph.backends.xla.streams import core_count
 from jgraph.errors import DataError, GraphError
@@ -64,11 +64,11 @@ class Executable:
     launch: Launch
     program: Program | None = None
 
-    def __call__(self, inputs: Any) -> Any:
+    def __call__(self, inputs: Inputs) -> Any:
         """Takes an array, or a dict by input name. Gives an array for one output, and a dict by name for several."""
         return self.apply(self.params, inputs)
 
-    def apply(self, params: Batch, inputs: Any) -> Any:
+    def apply(self, params: Batch, inputs: Inputs) -> Any:
         """The call as a pure function of the parameters."""
         launch = self.launch
         if params.keys() != self.params.keys():

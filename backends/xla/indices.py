@@ -13,7 +13,7 @@ from jgraph import ops
 from jgraph.backends.devices import to_host
 from jgraph.errors import DataError
 from jgraph.ir import Graph, Node, Op
-from jgraph.ir.evaluator import fold, static_tensors, stray_index
+from jgraph.ir.evaluator import MISFITS, fold, misfit, static_tensors, stray_index
 from jgraph.ir.inference import Example, Spec, infer
 from jgraph.ir.range_rules import SameAsInput
 from jgraph.numerics.arrays import Array
@@ -68,7 +68,7 @@ class IndexCheck:
         read = [name for name in node.inputs if name and op.reads_values]
         if _is_cheap(op) and all(name in origins for name in read):
             origins.update(dict.fromkeys(node.outputs, frozenset[str]().union(*(origins[name] for name in read))))
-        if op.index_input is not None and origins.get(node.input(op.index_input)):
+        if op.index_input is not None and self._index_origins(node):
             deciding = [node.input(index) for index in (op.index_input, *op.static_inputs) if node.input(index)]
             if all(name in origins for name in deciding):
                 self._checked.add(node.name)
@@ -80,6 +80,11 @@ class IndexCheck:
                 self._checked.add(node.name)
                 self.needed.update(outer for inner, outer in sources.items() if inner in check.needed)
                 self.needed.update(node.inputs[:1] if isinstance(op, ops.If) else ())
+
+    def _index_origins(self, node: Node) -> frozenset[str]:
+        """The model's inputs that a node's indices follow from."""
+        position = node.op.index_input
+        return frozenset() if position is None else self._origins.get(node.input(position), frozenset())
 
     def _body_inputs(self, node: Node) -> Iterator[tuple[Graph, dict[str, str]]]:
         """Each subgraph that can be checked, with the outer tensor behind each input that no earlier step changes."""
@@ -107,11 +112,15 @@ class IndexCheck:
                 self._run_bodies(node, example)
                 continue
             inputs = [example(name) if name else None for name in node.inputs]
-            if node.op.index_input is not None and (fault := stray_index(node.op, inputs)):
-                sources = sorted(self._origins[node.inputs[node.op.index_input]] or self._origins[node.inputs[0]])
-                raise DataError(f"input {' or '.join(map(repr, sources))} does not fit {node}: {fault}.")
-            if not self.needed.isdisjoint(node.outputs):
-                values.update(zip(node.outputs, fold(node.op, inputs)))
+            try:
+                fault = stray_index(node.op, inputs) if node.name in self._checked else None
+                if not fault and not self.needed.isdisjoint(node.outputs):
+                    values.update(zip(node.outputs, fold(node.op, inputs)))
+            except MISFITS as error:
+                raise misfit(node, inputs, error) from error
+            if fault:
+                sources = " or ".join(map(repr, sorted(self._index_origins(node))))
+                raise DataError(f"input {sources} does not fit {node}: {fault}.")
 
     def _run_bodies(self, node: Node, example: Callable[[str], Example]) -> None:
         op = node.op

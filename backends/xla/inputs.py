@@ -8,10 +8,14 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jgraph.errors import DataError
 from jgraph.ir import Descriptor
 from jgraph.numerics.arrays import Array, to_jax
+
+# What a caller passes: an array, or one for each input by name.
+Inputs = ArrayLike | Mapping[str, ArrayLike]
 
 
 @jax.tree_util.register_static
@@ -33,7 +37,7 @@ class Pinned:
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
-def check_inputs(declared: Mapping[str, Descriptor], given: Any) -> dict[str, Array]:
+def check_inputs(declared: Mapping[str, Descriptor], given: Inputs) -> dict[str, Array]:
     """An array or a dict of arrays as the graph's inputs, in their declared dtypes."""
     listed = ", ".join(f"{name!r}: {descriptor}" for name, descriptor in declared.items())
     if not isinstance(given, Mapping):

@@ -14,7 +14,7 @@ import numpy as np
 
 from jgraph.errors import ShapeError
 from jgraph.machine import COMPILER_OPTIONS
-from jgraph.numerics.arrays import Array, is_float
+from jgraph.numerics.arrays import Array, is_64_bit, is_float
 
 # An array with more values does not stay in a CPU's cache from one reduction to the next.
 MOST_CACHED_VALUES = 2**22
@@ -23,7 +23,7 @@ ROWS = 64
 LANES = 32
 
 
-def min_max(x: Array, axes: int | tuple[int, ...] = 3) -> jax.Array:
+def min_max(x: Array, axes: int | tuple[int, ...] = 3) -> Array:
     """One (minimum, maximum) pair per item, shaped `[..., 2]`. An item with a NaN gives NaN.
 
     Args:
@@ -41,7 +41,9 @@ def min_max(x: Array, axes: int | tuple[int, ...] = 3) -> jax.Array:
         >>> jg.numerics.min_max([[3, 1, 2], [-5, 0, 5]], axes=1).tolist()
         [[1, 3], [-5, 5]]
     """
-    x = jnp.asarray(x)
+    # JAX would narrow 64-bit values, so NumPy reduces those itself.
+    stays_on_host = isinstance(x, np.ndarray) and is_64_bit(x.dtype) and not jax.enable_x64.value
+    x = x if stays_on_host else jnp.asarray(x)
     if isinstance(axes, int):
         if not 0 <= axes <= x.ndim:
             raise ShapeError(f"min_max cannot reduce the last {axes} axes of shape {x.shape}; pass axes=.")
@@ -49,6 +51,8 @@ def min_max(x: Array, axes: int | tuple[int, ...] = 3) -> jax.Array:
     if not all(-x.ndim <= axis < x.ndim and x.shape[axis] for axis in axes):
         raise ShapeError(f"min_max cannot reduce axes {axes} of shape {x.shape}: each must exist and hold a value.")
     axes = tuple(sorted({axis % x.ndim for axis in axes}))
+    if stays_on_host:
+        return np.stack([x.min(axes), x.max(axes)], axis=-1)
     if not _is_worth_folding(x, axes):
         return _reduce(x, x, axes)
     # Compiler options are allowed only outside any other jit.

@@ -164,24 +164,27 @@ class Einsum(Op):
         return jnp.einsum(self.equation.replace(" ", ""), first, *rest).astype(first.dtype)
 
     def keeps_apart(self, index: int, axis: int, inputs: Sequence[Array]) -> bool:
-        labels = self._labels(index, inputs[index].ndim)
-        return labels[axis] in self._terms[-1] and (labels[axis] == "." or labels.count(labels[axis]) == 1)
+        labels = self.labels(index, inputs[index].ndim)
+        return labels[axis] in self.terms[-1] and (labels[axis] == "." or labels.count(labels[axis]) == 1)
 
     def weight_axis(self, index: int, ndim: int) -> int | None:
         """The last axis that only this operand gives to the output, where two operands are contracted."""
-        if len(self._terms) != 3 or ndim < 2:
+        if len(self.terms) != 3 or ndim < 2:
             return None
-        labels, other, output = self._labels(index, ndim), self._terms[1 - index], self._terms[-1]
+        labels, other, output = self.labels(index, ndim), self.terms[1 - index], self.terms[-1]
         own = [axis for axis, label in enumerate(labels) if label in output and label not in other]
         return own[-1] if own and set(labels) - set(output) else None
 
     @property
-    def _terms(self) -> list[str]:
+    def terms(self) -> list[str]:
         """Each operand's subscripts and then the output's, with one dot for an ellipsis."""
         operands, arrow, output = self.equation.replace(" ", "").replace("...", ".").partition("->")
         implied = "." + "".join(label for label in operands if label.isalpha() and operands.count(label) == 1)
         return [*operands.split(","), output if arrow else implied]
 
-    def _labels(self, index: int, ndim: int) -> str:
-        term = self._terms[index]
+    _terms = terms
+
+    def labels(self, index: int, ndim: int) -> str:
+        """An operand's subscript for each of its axes, with a dot for each axis under the ellipsis."""
+        term = self.terms[index]
         return term.replace(".", "." * (ndim - len(term) + 1))

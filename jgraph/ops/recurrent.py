@@ -64,7 +64,7 @@ class Recurrent(Op):
             raise ValueError(f"its initial states must have shape {list(zeros.shape)}")
         b = jnp.zeros((directions, 2 * width), x.dtype) if b is None else b
         active = None if lengths is None else (jnp.arange(len(x))[:, None] < lengths)[..., None]
-        functions = self._functions(directions)
+        functions = self.activation_ops(directions)
         count = len(self.default_activations)
         results = []
         for index in range(directions):
@@ -101,10 +101,10 @@ class Recurrent(Op):
             return new, new[0]
         return tuple(jnp.where(active, *pair) for pair in zip(new, state)), jnp.where(active, new[0], 0)
 
-    def _functions(self, directions: int) -> list[Function]:
-        """Each activation takes the next alpha and beta, if it has such a parameter."""
+    def activation_ops(self, directions: int) -> list[Op]:
+        """The activations of each direction in turn. Each takes the next alpha and beta, if it has such a parameter."""
         given = {"alpha": list(self.activation_alpha), "beta": list(self.activation_beta)}
-        functions: list[Function] = []
+        functions: list[Op] = []
         for name in self.activations or self.default_activations * directions:
             if name.lower() not in _ACTIVATIONS:
                 raise ValueError(f"its activation {name!r} is none of {', '.join(_ACTIVATIONS)}")

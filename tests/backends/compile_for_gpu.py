@@ -51,6 +51,8 @@ gpu_device_info {
 """
 # Choosing among kernels by timing them would need the device.
 OPTIONS = {"xla_gpu_autotune_level": 0}
+# A loop whose length depends on the data has no gradient on any device.
+LOOPS_ON_DATA = (ops.Loop, ops.RoiAlign)
 
 
 @functools.cache
@@ -61,7 +63,7 @@ def placement():
 
 
 def compile_graph(graph, integer=False):
-    """Compiles the program that a GPU would run and, unless it is in integer mode, its gradient."""
+    """Compiles the program that a GPU would run, with its gradient if it has one."""
     if integer:
         target = target_of(graph)
         graph = target.arithmetic.lower(graph, target)
@@ -77,7 +79,8 @@ def compile_graph(graph, integer=False):
         return outputs, [each for each in jax.tree.leaves(gradients) if is_float(each.dtype)]
 
     arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement()), (params, inputs))
-    return jax.jit(code.apply if integer else with_gradients).lower(*arguments).compile(OPTIONS)
+    has_gradient = not integer and not any(isinstance(node.op, LOOPS_ON_DATA) for node in graph.nodes)
+    return jax.jit(with_gradients if has_gradient else code.apply).lower(*arguments).compile(OPTIONS)
 
 
 def small_transformer():

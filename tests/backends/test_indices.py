@@ -79,3 +79,21 @@ def test_every_step_of_a_scan_is_checked():
     np.testing.assert_array_equal(run([3, 39]), TABLE[[3, 39]])
     with pytest.raises(jg.Error, match=r"input 'ids'.*index 40"):
         run([3, 39, 40])
+
+
+@pytest.mark.parametrize("recipe", ["w8", "w4", "w8a8-dynamic"])
+@pytest.mark.parametrize("integer", [False, True])
+def test_a_table_of_codes_is_checked(recipe, integer):
+    builder, ids = start(3, dtype="int64", name="ids")
+    quantized = jg.quantize(builder.build([builder.add(ops.Gather(), normal(40, 64), ids)]), recipe=recipe)
+    assert quantized.quantized_weights
+    with pytest.raises(jg.Error, match=r"input 'ids'.*index 40"):
+        jg.compile(quantized, integer=integer)([[0, 1, 40]])
+
+
+def test_inputs_that_do_not_fit_each_other_give_a_shape_error():
+    builder, ids = start(dtype="int64", name="ids")
+    offsets = builder.input("offsets", Descriptor((1,), "int64", ("batch",)))
+    run = jg.compile(builder.build([builder.add(ops.Gather(), TABLE, builder.add(ops.Add(), ids, offsets))]))
+    with pytest.raises(jg.Error, match=r"\(Add\) cannot take int64\[2\] from 'ids' and int64\[3\]"):
+        run({"ids": [0, 1], "offsets": [0, 1, 2]})

@@ -44,3 +44,8 @@ def test_any_axes_and_dtype(dtype, axes, reduced):
 def test_missing_and_empty_axes_are_refused(shape, axes):
     with pytest.raises(jg.Error, match="min_max cannot reduce"):
         min_max(np.zeros(shape, np.float32), axes)
+
+
+def test_64_bit_values_keep_their_digits():
+    for x in (2**40 + np.arange(3), 1.7e9 + np.arange(3)):
+        assert min_max(x, 1).tolist() == [x[0], x[2]]
