@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 import jgraph as jg
 from jgraph.errors import FileError, GraphError
 from jgraph.formats import check_destination, limits
-from jgraph.formats.onnx import from_model, storage
+from jgraph.formats.onnx import from_model, storage, wire
 from tests.formats.models import dense, parse, unary
 from tests.formats.test_subgraphs import by_width
 from tests.ops.cases import ints, real
@@ -50,6 +50,22 @@ def test_weights_without_a_graph(tmp_path):
         jg.load(tmp_path / "model.safetensors")
 
 
+@pytest.fixture
+def _weights_count_as_large(monkeypatch):
+    monkeypatch.setattr(wire, "LEAST_BYTES", 1)
+
+
+@pytest.mark.usefixtures("_weights_count_as_large")
+@pytest.mark.parametrize("raw", [True, False])
+def test_weights_that_are_read_apart_from_the_model(tmp_path, raw):
+    model, x = dense(), real(2, 4)
+    if not raw:
+        model.graph.initializer[0].CopyFrom(onnx.helper.make_tensor("w", 1, (4, 3), real(12)))
+    onnx.save(model, path := tmp_path / "model.onnx")
+    np.testing.assert_array_equal(run_ort(jg.load(path), x), run_ort(model, x))
+
+
+@pytest.mark.usefixtures("_weights_count_as_large")
 @both_formats
 def test_truncated_files(tmp_path, suffix):
     jg.save(from_model(dense()), path := tmp_path / f"model{suffix}")
@@ -60,6 +76,7 @@ def test_truncated_files(tmp_path, suffix):
             jg.load(path)
 
 
+@pytest.mark.usefixtures("_weights_count_as_large")
 @both_formats
 @pytest.mark.parametrize("model", [dense(), by_width("s = Shape(x)  size = Gather(s, one)")], ids=["dense", "if"])
 def test_damaged_files_raise_only_jgraphs_errors(tmp_path, suffix, model):

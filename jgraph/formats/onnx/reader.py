@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
@@ -19,26 +20,28 @@ from jgraph.formats.onnx.properties import with_properties
 from jgraph.formats.onnx.runtime_forms import from_runtime, plain_nodes
 from jgraph.formats.onnx.scope import Loading, Scope, opset_versions
 from jgraph.formats.onnx.tensors import declared_dims, to_dtype
+from jgraph.formats.onnx.wire import read_model
 from jgraph.ir import Descriptor, Graph, GraphBuilder
 from jgraph.ir.descriptor import UNNAMED
+
+_LFS_POINTER = b"version https://git-lfs"
 
 Shapes = Mapping[str, Sequence[int]]
 
 
 def read(path: Path, *, shapes: Shapes | None, outputs: Sequence[str] | None) -> Graph:
     """The graph in an ONNX file."""
-    data = path.read_bytes()
-    if data.startswith(b"version https://git-lfs"):
-        raise FileError(f"'{path}' is only a Git LFS pointer. Fetch the model itself with `git lfs pull`.")
-    fault = f"'{path}' is damaged, or is not an ONNX model. jgraph loads .onnx files and its own .safetensors files."
-    try:
-        proto = ModelProto.FromString(data)
-    except DecodeError as error:
-        raise FileError(fault) from error
-    del data
+    fault = f"'{path}' is damaged, or is not an ONNX model. jgraph loads .onnx, .tflite and its own .safetensors files."
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise FileError(f"'{path}' is only a Git LFS pointer. Fetch the model itself with `git lfs pull`.")
+        try:
+            proto, raw = read_model(file)
+        except DecodeError as error:
+            raise FileError(fault) from error
     if not proto.graph.output or not proto.opset_import:
         raise FileError(fault)
-    return from_model(proto, shapes=shapes, outputs=outputs, path=path)
+    return _to_graph(proto, raw, shapes, outputs, path)
 
 
 def from_model(
@@ -66,6 +69,16 @@ def from_model(
         >>> print(from_model(onnx.parser.parse_model(text)).descriptor("y"))
         float32[n,4]
     """
+    return _to_graph(proto, {}, shapes, outputs, path)
+
+
+def _to_graph(
+    proto: ModelProto,
+    raw: Mapping[str, np.ndarray],
+    shapes: Shapes | None,
+    outputs: Sequence[str] | None,
+    path: Path | None,
+) -> Graph:
     opset = opset_versions(proto.opset_import).get("")
     if opset is not None and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         advice = "Upgrade the onnx package." if opset > NEWEST_OPSET else "Convert it with onnx.version_converter."
@@ -80,7 +93,7 @@ def from_model(
     catalogue = Catalogue(proto.functions)
     catalogue.check_size(nodes)
     declared = {value.name: value.type for value in (*proto.graph.value_info, *proto.graph.output)}
-    loading = Loading(path, catalogue, declared, inputs_with_defaults(proto))
+    loading = Loading(path, catalogue, declared, inputs_with_defaults(proto), raw)
     used = None if outputs is None else {*names, *(name for node in nodes for name in reads(node))}
     inputs = _declared_inputs(proto.graph, used, shapes or {})
     errors: list[ShapeError] = []

@@ -40,6 +40,7 @@ class Loading:
     Attributes:
         declared: The types that the main graph states, by name.
         defaults: The declared sizes of each input whose initializer is only its default.
+        raw: The bytes of the main graph's initializers that were read apart from the model.
         arrays: The initializers that are already decoded. Later attempts share them.
         trusts_guesses: Whether nodes are read though their inputs' types are only guessed, or are carried as well.
         after_host: The tensors behind an op that runs on the host. Their example shapes are guesses.
@@ -49,6 +50,7 @@ class Loading:
     catalogue: "Catalogue"
     declared: Mapping[str, TypeProto]
     defaults: Mapping[str, tuple[int | str, ...] | None]
+    raw: Mapping[str, np.ndarray]
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     trusts_guesses: bool = True
     after_host: set[str] = field(default_factory=set, init=False)
@@ -57,8 +59,8 @@ class Loading:
         decoded = sum(value.nbytes for value in self.arrays.values())
         self.foldable_bytes = limits.FOLDING_ALLOWANCE_BYTES + limits.FOLDING_GROWTH * decoded
 
-    def array(self, tensor: TensorProto) -> np.ndarray:
-        value = to_array(tensor, self.path)
+    def array(self, tensor: TensorProto, data: np.ndarray | None = None) -> np.ndarray:
+        value = to_array(tensor, self.path, data)
         self.foldable_bytes += limits.FOLDING_GROWTH * value.nbytes
         return value
 
@@ -173,7 +175,9 @@ class Scope:
         if name in self.initializers:
             arrays = {} if self.depth else self.loading.arrays
             if name not in arrays:
-                arrays[name] = self.loading.array(self.initializers[name])
+                arrays[name] = self.loading.array(
+                    self.initializers[name], None if self.depth else self.loading.raw.get(name)
+                )
             if name in self.loading.defaults and not self.depth:
                 default = ops.InputDefault(name, self.loading.defaults[name])
                 self.tensors[name] = self.builder.add_step(name, default, arrays[name], output=name)

@@ -18,6 +18,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 from jgraph.formats.files import creating, is_replaceable, replacing
 from jgraph.formats.onnx.tensors import fill, tensor_header
+from jgraph.formats.onnx.wire import write_model
 from jgraph.formats.packing import pack
 from jgraph.ir.graph import stored_bytes
 
@@ -41,7 +42,7 @@ def store(model: ModelProto, arrays: Mapping[str, np.ndarray], path: Path) -> No
     try:
         with replacing(path) as temporary, temporary.open("wb") as file:
             if model.ByteSize() + sum(map(stored_bytes, large.values())) <= LARGEST_MODEL_BYTES:
-                _write_whole(model, large, file)
+                write_model(model, large, file)
             else:
                 created = next(name for name in _weights_names(target) if not os.path.lexists(name))
                 with creating(created, like=target), created.open("wb") as weights:
@@ -55,35 +56,6 @@ def store(model: ModelProto, arrays: Mapping[str, np.ndarray], path: Path) -> No
                     _refers_to(other, weights_path) for other in target.parent.iterdir()
                 ):
                     weights_path.unlink()
-
-
-def _write_whole(model: ModelProto, arrays: Mapping[str, np.ndarray], file: BinaryIO) -> None:
-    """Writes the arrays straight from their own memory, where protobuf would make three copies of each.
-
-    A message is its fields one after another, each with its number and its length before it.
-    """
-
-    def field_start(number: int, length: int) -> bytes:
-        return _varint(number << 3 | 2) + _varint(length)
-
-    starts = []
-    for name, value in arrays.items():
-        header = tensor_header(name, value).SerializeToString()
-        header += field_start(TensorProto.RAW_DATA_FIELD_NUMBER, stored_bytes(value))
-        starts.append(field_start(GraphProto.INITIALIZER_FIELD_NUMBER, len(header) + stored_bytes(value)) + header)
-    graph = model.graph.SerializeToString()
-    length = len(graph) + sum(map(len, starts)) + sum(map(stored_bytes, arrays.values()))
-    model.ClearField("graph")
-    file.write(model.SerializeToString() + field_start(ModelProto.GRAPH_FIELD_NUMBER, length) + graph)
-    for start, value in zip(starts, arrays.values()):
-        file.write(start)
-        file.write(pack(value).data)
-
-
-def _varint(number: int) -> bytes:
-    """Seven bits to a byte, the lowest first, with the top bit set in all but the last."""
-    groups = [(number >> shift) & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
-    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
 
 
 def _write_weights(graph: GraphProto, arrays: Mapping[str, np.ndarray], file: BinaryIO, location: str) -> None:

@@ -26,8 +26,8 @@ def to_dtype(code: int) -> np.dtype:
     return helper.tensor_dtype_to_np_dtype(code)
 
 
-def to_array(tensor: TensorProto, model_path: Path | None) -> np.ndarray:
-    """A tensor's values as a read-only array."""
+def to_array(tensor: TensorProto, model_path: Path | None, data: np.ndarray | None = None) -> np.ndarray:
+    """A tensor's values as a read-only array. `data` holds its bytes, if they were read apart from the model."""
     descriptor = Descriptor(tuple(tensor.dims), to_dtype(tensor.data_type))
     limits.check_tensor(tensor.name, descriptor)
     if tensor.data_type == TensorProto.STRING:
@@ -36,7 +36,9 @@ def to_array(tensor: TensorProto, model_path: Path | None) -> np.ndarray:
         if tensor.data_location == TensorProto.EXTERNAL:
             return unpack(_external_bytes(tensor, descriptor, model_path), descriptor.dtype, descriptor.shape)
         if tensor.HasField("raw_data"):
-            return unpack(np.frombuffer(tensor.raw_data, np.uint8), descriptor.dtype, descriptor.shape)
+            data = np.frombuffer(tensor.raw_data, np.uint8)
+        if data is not None:
+            return unpack(data, descriptor.dtype, descriptor.shape)
         value = numpy_helper.to_array(tensor)
     except ValueError as error:
         raise FileError(f"tensor {tensor.name!r} is damaged: {error}.") from error
