@@ -29,11 +29,13 @@ def cut(graph: Graph, inputs: Sequence[str] | str | None = None, outputs: Sequen
         >>> [node.name for node in cut(graph, outputs="h").nodes], cut(graph, inputs="h").inputs
         (['a', 'h'], ('h',))
     """
+    _check_graphs("cut", graph)
     new_inputs = _names(graph, inputs or ())
     new_outputs = graph.outputs if outputs is None else _names(graph, outputs)
     if not new_outputs:
         raise GraphError("a graph needs at least one output.")
-    given, needed = set(new_inputs), set(new_outputs)
+    given = set(new_inputs)
+    needed = set(new_outputs)
     nodes: list[Node] = []
     for node in reversed(graph.nodes):
         if any(name in needed and name not in given for name in node.outputs):
@@ -89,6 +91,7 @@ def join(
         >>> [node.op.name for node in join(logits, (jg.Stream((None, 2)) << Softmax()).build()).nodes]
         ['Gemm', 'Softmax']
     """
+    _check_graphs("join", first, second)
     names = _links(first, second, links)
     linked = set(names.values())
     builder = GraphBuilder.like(first)
@@ -111,16 +114,29 @@ def join(
             names[name] = name
         else:
             builder.constant(value, renamed(name))
-    node_names = {node.name for node in first.nodes}
+    layers = {node.name for node in first.nodes}
+    new_layers = {node.name: builder.fresh(node.name) for node in second.nodes if node.name in layers}
     for node in second.nodes:
-        name = builder.fresh(node.name) if node.name in node_names else node.name
+        name = new_layers.get(node.name, node.name)
+        # A tensor that is named after its layer stays so.
+        if node.name in node.outputs and node.name in taken and node.name in new_layers:
+            names[node.name] = name
         builder.append(Node(name, node.op, tuple(map(renamed, node.inputs)), tuple(map(renamed, node.outputs))))
     for name in second.outputs:
         builder.declare(names[name], second.descriptors[name].dims)
     if outputs is None:
         outputs = [*(name for name in first.outputs if name not in linked), *(names[name] for name in second.outputs)]
     joined = builder.build(list(dict.fromkeys(outputs)))
-    return replace(joined, metadata={**second.metadata, **first.metadata}, report=_joined_report(first, second))
+    report = _joined_report(first.report, second.report and _renamed_report(second.report, new_layers, names))
+    return replace(joined, metadata={**second.metadata, **first.metadata}, report=report)
+
+
+def _check_graphs(function: str, *graphs: Graph) -> None:
+    for graph in graphs:
+        if not isinstance(graph, Graph):
+            raise GraphError(
+                f"{function} takes a Graph, not a {type(graph).__name__}. Get one from jg.load or jg.trace."
+            )
 
 
 def _names(graph: Graph, names: Sequence[str] | str) -> tuple[str, ...]:
@@ -161,23 +177,40 @@ def _report_for(report: Report, nodes: Sequence[Node], is_whole: bool) -> Report
         report,
         layers=tuple(layer for layer in report.layers if layer.name in kept_layers),
         tensors=tuple(tensor for tensor in report.tensors if tensor.name in kept_tensors),
+        rescaled=tuple(each for each in report.rescaled if each.tensor in kept_tensors),
+        equalized=tuple(each for each in report.equalized if each.layer in kept_layers),
         sqnr=report.sqnr if is_whole else {},
         check=report.check if is_whole else None,
     )
 
 
-def _joined_report(first: Graph, second: Graph) -> Report | None:
-    if not first.report or not second.report:
-        return first.report or second.report
-    if first.report.target != second.report.target:
-        raise GraphError(f"the graphs are quantized for {first.report.target} and {second.report.target}.")
+def _renamed_report(report: Report, layers: Mapping[str, str], tensors: Mapping[str, str]) -> Report:
+    """The report under new names, without the measurements, which were made on other inputs."""
     return replace(
-        first.report,
-        recipe=" and ".join(dict.fromkeys((first.report.recipe, second.report.recipe))),
-        layers=first.report.layers + second.report.layers,
-        tensors=first.report.tensors + second.report.tensors,
-        rescaled=first.report.rescaled + second.report.rescaled,
-        warnings=first.report.warnings + second.report.warnings,
+        report,
+        layers=tuple(replace(each, name=layers.get(each.name, each.name)) for each in report.layers),
+        equalized=tuple(replace(each, layer=layers.get(each.layer, each.layer)) for each in report.equalized),
+        tensors=tuple(replace(each, name=tensors.get(each.name, each.name)) for each in report.tensors),
+        rescaled=tuple(replace(each, tensor=tensors.get(each.tensor, each.tensor)) for each in report.rescaled),
+        sqnr={},
+        check=None,
+    )
+
+
+def _joined_report(first: Report | None, second: Report | None) -> Report | None:
+    if not first or not second:
+        return first or second
+    if first.target != second.target:
+        raise GraphError(f"the graphs are quantized for different targets, {first.target} and {second.target}.")
+    # The tensor at which a graph was cut is in the reports of both halves.
+    return replace(
+        first,
+        recipe=" and ".join(dict.fromkeys((first.recipe, second.recipe))),
+        layers=first.layers + second.layers,
+        equalized=first.equalized + second.equalized,
+        tensors=tuple(dict.fromkeys(first.tensors + second.tensors)),
+        rescaled=tuple(dict.fromkeys(first.rescaled + second.rescaled)),
+        warnings=tuple(dict.fromkeys(first.warnings + second.warnings)),
         sqnr={},
         check=None,
     )

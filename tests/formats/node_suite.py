@@ -9,15 +9,17 @@ from jgraph.formats.onnx.readers import READERS
 
 # Patterns of test names, and why jgraph refuses those models.
 REFUSED = {
-    r"training_dropout(_default)?(_mask)?$|batchnorm_.*_training_mode": "training mode",
+    r"batchnorm_.*_training_mode": "batch normalization in training mode",
     r"e8m0": "float8e8m0 tensors",
-    r"if_seq|loop13_seq|sequence_insert|split_to_sequence": "a sequence as an input, an output or a loop's state",
+    r"identity_(sequence|opt)|loop13_seq|sequence_insert|split_to_sequence_no": "inputs or outputs that are no tensors",
     r"^test_not_|scan_sum$": "opset 1, and Scan of opset 8",
     r"scatter.*_mean": "scattering with a mean",
 }
 # Patterns of test names, and why jgraph only carries those nodes through.
 CARRIED = {
     r"equal_string": "strings",
+    r"training_dropout(_default)?(_mask)?$": "dropout whose training mode is an input",
+    r"if_seq|split_to_sequence_\d|loop11": "a sequence or a stack whose length the data decides",
     r"maxpool_with_argmax_2d_precomputed_strides": "MaxPool's positions in column-major order",
 }
 # Patterns of test names, and why jgraph's values differ from the test's.

@@ -73,9 +73,9 @@ def test_a_carried_node_moves_to_the_files_opset(source, opset):
     np.testing.assert_array_equal(run_ort(saved, x), run_ort(model, x))
 
 
-def between_layers(node, output="float[n, 8, 8]", w2=(8, 8)):
-    text = f"(float[n, 8, 8] x) => ({output} y) {{ [a] h = MatMul(x, v) [odd] o = {node} [b] y = MatMul(o, w) }}"
-    return parse(text, 17, v=real(8, 8) / 8 + 2 * np.eye(8, dtype=np.float32), w=real(*w2))
+def between_layers(node):
+    text = f"(float[n, 8, 8] x) => (float[n, 8, 8] y) {{ [a] h = MatMul(x, v) [odd] o = {node} [b] y = MatMul(o, w) }}"
+    return parse(text, 17, v=real(8, 8) / 8 + 2 * np.eye(8, dtype=np.float32), w=real(8, 8))
 
 
 @pytest.mark.parametrize("recipe", ["w8", "w4", "w8a8-dynamic"])

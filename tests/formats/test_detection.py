@@ -44,7 +44,7 @@ def test_roi_align(opset, attributes):
 
 def two_stage_detector():
     text = """(float[1, 3, 8, 8] x) => (float[k, 4] found, float[k, 2] classes, float[j] best) {
-        [body] f = Conv(x, w)  rows = Reshape(f, shape)  b, s = Split<axis = 1>(rows, parts)
+        [body] f = Conv<pads = [1, 1, 1, 1]>(x, w)  rows = Reshape(f, shape)  b, s = Split<axis = 1>(rows, parts)
         t = Transpose<perm = [0, 2, 1]>(b)  boxes = Abs(t)  scores = Sigmoid(s)
         [nms] kept = NonMaxSuppression(boxes, scores, most, iou, least)
         samples = Gather<axis = 1>(kept, zero)  index = Gather<axis = 1>(kept, two)
@@ -56,7 +56,7 @@ def two_stage_detector():
     numbers = {"zero": np.int64(0), "two": np.int64(2), "three": ints(3), "most": ints(20)}
     limits = {"iou": np.float32([0.3]), "least": np.float32([0.9])}
     return parse(
-        text, 17, w=real(5, 3, 1, 1), v=real(20, 2), shape=ints(1, 5, 64), parts=ints(4, 1), **numbers, **limits
+        text, 17, w=real(5, 3, 3, 3) / 3, v=real(20, 2), shape=ints(1, 5, 64), parts=ints(4, 1), **numbers, **limits
     )
 
 
@@ -82,3 +82,16 @@ def test_a_quantized_detector_keeps_its_suppression():
     assert "body" in quantized.weights and "NonMaxSuppression" in [node.op_type for node in saved.graph.node]
     x = real(1, 3, 8, 8)
     assert_close(as_list(jg.compile(quantized, integer=True)(x)), as_list(run_ort(saved, x)), 1e-4)
+
+
+@pytest.mark.parametrize(("by_class", "classes_per_box"), [(False, 1), (False, 2), (True, 1)])
+def test_litert_post_processing_is_written_with_onnxs_suppression(by_class, classes_per_box):
+    op = jg.ops.DetectionPostProcess(8, 3, 0.7, 0.4, 10.0, 10.0, 5.0, 5.0, classes_per_box, 3, by_class)
+    builder = jg.GraphBuilder()
+    names = [builder.input(name, jg.Descriptor((1, 40, 4), np.float32)) for name in ("offsets", "scores")]
+    graph = builder.build(builder.add_node(op, *names, real(40, 4, low=0.2, high=0.8)).outputs)
+    model, run = to_model(graph), jg.compile(graph)
+    onnx.checker.check_model(model, full_check=True)
+    for highest in (1, 0.72, 0.5):
+        inputs = {"offsets": real(1, 40, 4), "scores": real(1, 40, 4, low=0, high=highest)}
+        assert_close(as_list(run_ort(model, inputs)), list(map(np.asarray, as_list(run(inputs)))))

@@ -78,13 +78,23 @@ def test_a_graph_is_restored_exactly(tmp_path, dtype):
     )
 
 
+@pytest.mark.parametrize("name", ["int3", "uint6", "nf4", "mxfp8", "mxfp4", "nvfp4"])
+def test_formats_that_no_runtime_has_are_restored_exactly(tmp_path, name):
+    graph = (jg.Stream((None, 64), seed=0) << jg.layers.Dense(8, name="fc")).build()
+    quantized = jg.quantize(graph, recipe=jg.Recipe("w8", weights=name))
+    jg.save(quantized, tmp_path / "q.safetensors")
+    loaded = jg.load(tmp_path / "q.safetensors")
+    assert (loaded.nodes, loaded.report, loaded.nbytes) == (quantized.nodes, quantized.report, quantized.nbytes)
+    np.testing.assert_array_equal(loaded.weights["fc"].dequantize(), quantized.weights["fc"].dequantize())
+
+
 def test_the_report_travels_in_onnx_too():
     loaded = from_model(to_model(quantized_layer()))
     assert (loaded.report, dict(loaded.metadata)) == (REPORT, {"labels": "a, b, c"})
 
 
 def test_a_file_of_format_1_still_loads():
-    graph = jg.load(HERE / "format_1.safetensors")
+    graph = jg.load(HERE / "released/format_1.safetensors")
     x = np.float32([[1, 0.5, -0.25], [-1, -1, 0]])
     expected = np.minimum(x @ (CODES * SCALES) + [1, -1, 1], 6)
     np.testing.assert_array_equal(plain(graph)({"x": x})[0], expected)
