@@ -128,7 +128,8 @@ def _decode(document: Document, fetch: Fetch, depth: int) -> Graph:
 
 
 def _decode_descriptor(name: str, entry: Document) -> Descriptor:
-    shape, dynamic = tuple(map(int, entry["shape"])), tuple(dim and str(dim) for dim in entry.get("dynamic", ()))
+    shape = tuple(map(int, entry["shape"]))
+    dynamic = tuple(dim and str(dim) for dim in entry.get("dynamic", ()))
     descriptor = Descriptor(shape, np.dtype(entry["dtype"]), dynamic)
     if descriptor.dtype.kind not in "biufcVO" or descriptor.dtype.fields or len(descriptor.dynamic) != len(shape):
         raise ValueError(f"the type of {name!r} is invalid")

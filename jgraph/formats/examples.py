@@ -1,11 +1,16 @@
-"""Concrete example shapes for inputs whose sizes may vary."""
+"""Concrete example shapes for inputs whose sizes may vary.
+
+A graph infers its shapes from one example of its inputs, and a file does not say which sizes its model accepts. So a
+reader tries likely ones in turn, until the model can be built.
+"""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from jgraph.errors import Error, ShapeError, suggest
-from jgraph.ir import Descriptor, Graph
+from jgraph.formats import limits
+from jgraph.ir import Descriptor, Graph, GraphBuilder
 from jgraph.ir.descriptor import UNNAMED
 from jgraph.ir.inference import Spec, infer
 
@@ -15,9 +20,35 @@ Inputs = dict[str, Descriptor]
 _SIZES = ((16, 224), (256, 256), (1024, 64), (16000, 640), (1, 32))
 
 
+def build_at_an_example(
+    candidates: Iterable[Inputs], build: Callable[[Inputs], GraphBuilder], outputs: Sequence[str]
+) -> Graph:
+    """The graph at the first of these inputs that `build` takes without a `ShapeError`, with its weights checked."""
+    failures: list[tuple[Inputs, ShapeError]] = []
+    for inputs in candidates:
+        try:
+            builder = build(inputs)
+        except ShapeError as error:
+            failures.append((inputs, error))
+            continue
+        graph = builder.build(outputs)
+        # Behind an op on the host the shapes are guesses, so a failure at other sizes proves nothing.
+        may_be_fixed = not all(map(builder.is_resizable, outputs)) and not any(n.op.runs_on_host for n in graph.nodes)
+        if may_be_fixed and (fixed := with_fixed_batch(graph)):
+            graph = build(fixed).build(outputs)
+        limits.check_weights(graph)
+        return graph
+    inputs, first_error = failures[0]
+    if len(failures) == 1:
+        raise first_error
+    shapes = {name: descriptor.shape for name, descriptor in inputs.items()}
+    raise ShapeError(f"{first_error} That is with the example shapes={shapes}. Pass shapes= that suit the model.")
+
+
 def with_shapes(inputs: Inputs, shapes: Mapping[str, Sequence[int]]) -> Inputs:
     """The inputs at the shapes that a user gave. A size given for a named axis holds wherever that name is."""
-    given, sizes = {}, {}
+    given: dict[str, tuple[int, ...]] = {}
+    sizes: dict[str, int] = {}
     for name, shape in checked_shapes(shapes, inputs).items():
         declared = inputs[name]
         if len(shape) != declared.ndim or any(isinstance(a, int) and a != b for a, b in zip(declared.dims, shape)):
@@ -67,9 +98,10 @@ def with_fixed_batch(graph: Graph) -> Inputs | None:
         return None
     alike = {name: [i for i in range(d.ndim) if d.dynamic[i] and d.shape[i] == batch] for name, d in inputs.items()}
     leading = {name: [axis for axis in axes if axis == 0] for name, axes in alike.items()}
+    # The batch may lie along any axis of its size, as in a recurrent state, or only along the first.
     for axes in (alike, leading):
         doubled = {
-            name: Spec(tuple(size * (1 + (axis in axes[name])) for axis, size in enumerate(d.shape)), d.dtype)
+            name: Spec(tuple(2 * size if axis in axes[name] else size for axis, size in enumerate(d.shape)), d.dtype)
             for name, d in inputs.items()
         }
         try:
@@ -81,10 +113,21 @@ def with_fixed_batch(graph: Graph) -> Inputs | None:
 
 
 def _guess(inputs: Inputs, sizes: tuple[int, int], has_batch: bool, states_are_batched: bool) -> Inputs:
+    """One example of the inputs.
+
+    Args:
+        inputs: The inputs as they are declared.
+        sizes: The length of a sequence, and the side of an image.
+        has_batch: Whether a leading axis that varies is the batch, and not a length.
+        states_are_batched: Whether an input's only varying axis is the batch wherever it lies, as in a recurrent state.
+            Images of any number of channels then get one and not three.
+    """
+    length, side = sizes
     named: dict[str, int] = {}
 
     def size(descriptor: Descriptor, axis: int) -> int:
-        dim, others = descriptor.dynamic[axis], descriptor.dynamic[:axis] + descriptor.dynamic[axis + 1 :]
+        dim = descriptor.dynamic[axis]
+        others = descriptor.dynamic[:axis] + descriptor.dynamic[axis + 1 :]
         if dim is None:
             return descriptor.shape[axis]
         leads = axis == 0 and has_batch and not any("batch" in other.lower() for other in others if other)
@@ -94,7 +137,7 @@ def _guess(inputs: Inputs, sizes: tuple[int, int], has_batch: bool, states_are_b
             guess = 1 if states_are_batched else 3
         else:
             is_image = descriptor.ndim == 4 and sum(map(bool, descriptor.dynamic[1:])) > 1
-            guess = sizes[is_image] if descriptor.ndim < 5 else sizes[0]
+            guess = side if is_image else length
         return guess if dim == UNNAMED else named.setdefault(dim, guess)
 
     guessed = {name: [size(d, axis) for axis in range(d.ndim)] for name, d in inputs.items()}

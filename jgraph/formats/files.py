@@ -22,6 +22,7 @@ PathLike = str | os.PathLike[str]
 # What malformed contents make NumPy, protobuf and the readers' own look-ups raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, MemoryError)
 
+_LFS_POINTER = b"version https://git-lfs"
 _ANY_WRITE_PERMISSION = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
@@ -41,6 +42,9 @@ def reading(path: Path) -> Iterator[None]:
     try:
         if path.exists() and not path.is_file():
             raise FileError(f"cannot read '{path}': it is not a file.")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise FileError(f"'{path}' is only a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
         yield
     except OSError as error:
         raise FileError(f"cannot read '{path}': {error.strerror or error}.") from error

@@ -9,7 +9,8 @@ from jgraph.ir.graph import stored_bits
 
 def pack(value: np.ndarray) -> np.ndarray:
     """An array's bytes, as a vector of uint8."""
-    data, bits = np.ascontiguousarray(value).reshape(-1).view(np.uint8), stored_bits(value.dtype)
+    data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+    bits = stored_bits(value.dtype)
     if bits >= 8:
         return data
     codes = np.pad(data & (2**bits - 1), (0, -data.size % (8 // bits))).reshape(-1, 8 // bits)
@@ -18,7 +19,8 @@ def pack(value: np.ndarray) -> np.ndarray:
 
 def unpack(data: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     """The read-only array that `pack` made these bytes from."""
-    size, bits = math.prod(shape), stored_bits(dtype)
+    size = math.prod(shape)
+    bits = stored_bits(dtype)
     if data.size != -(-size * bits // 8):
         raise ValueError(f"{data.size} bytes cannot hold {dtype.name}{list(shape)}")
     if bits < 8:

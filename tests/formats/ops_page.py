@@ -19,7 +19,7 @@ PAGE = Path(__file__).parents[2] / "docs/ops.md"
 OPS_WITHOUT_CASES = [
     ops.DetectionPostProcess(1, 1, 0, 0, 1, 1, 1, 1),
     ops.DynamicFakeQuant(),
-    ops.Foreign("", ""),
+    ops.Foreign("Foreign", ""),
     ops.InputDefault(""),
     ops.NonMaxSuppression(),
 ]

@@ -101,13 +101,6 @@ class Emitter:
         self._emit(name, Call(op_type, list(inputs), attributes), [name])
         return name
 
-    def add_all(self, node: Node, op_type: str, *inputs: Operand, count: int) -> list[str]:
-        """`add` for an op with `count` outputs."""
-        name = self.export.namer.step(node.name, op_type)
-        outputs = [self.fresh(f"{name}:{index}") for index in range(count)]
-        self._emit(name, Call(op_type, list(inputs), {}), outputs)
-        return outputs
-
     def finish(self, node: Node, op_type: str, *inputs: Operand, **attributes: Any) -> None:
         """Writes the step that has the node's name and outputs. An op of another domain is "domain.Op"."""
         call = Call(op_type, list(inputs), attributes)

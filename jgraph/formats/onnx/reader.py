@@ -24,8 +24,6 @@ from jgraph.formats.onnx.wire import read_model
 from jgraph.ir import Descriptor, Graph, GraphBuilder
 from jgraph.ir.descriptor import UNNAMED
 
-_LFS_POINTER = b"version https://git-lfs"
-
 Shapes = Mapping[str, Sequence[int]]
 
 
@@ -33,8 +31,6 @@ def read(path: Path, *, shapes: Shapes | None, outputs: Sequence[str] | None) ->
     """The graph in an ONNX file."""
     fault = f"'{path}' is damaged, or is not an ONNX model. jgraph loads .onnx, .tflite and its own .safetensors files."
     with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise FileError(f"'{path}' is only a Git LFS pointer. Fetch the model itself with `git lfs pull`.")
         try:
             proto, raw = read_model(file)
         except DecodeError as error:
@@ -96,38 +92,24 @@ def _to_graph(
     loading = Loading(path, catalogue, declared, inputs_with_defaults(proto), raw)
     used = None if outputs is None else {*names, *(name for node in nodes for name in reads(node))}
     inputs = _declared_inputs(proto.graph, used, shapes or {})
-    errors: list[ShapeError] = []
-    for guess in examples.guesses(inputs, shapes or {}):
-        try:
-            graph = _read_at(proto, loading, nodes, guess, names)
-        except ShapeError as error:
-            errors.append(error)
-            continue
-        limits.check_weights(graph)
-        return from_runtime(with_listed_weights(with_properties(graph, proto, opset), proto), proto)
-    if len(errors) == 1:
-        raise errors[0]
-    first = {name: descriptor.shape for name, descriptor in next(examples.guesses(inputs, shapes or {})).items()}
-    raise ShapeError(f"{errors[0]} That is with the example shapes={first}. Pass shapes= that suit the model.")
+
+    def build(example: Inputs) -> GraphBuilder:
+        builder = _build(proto, loading, nodes, example, names)
+        if any(node.op.runs_on_host for node in builder.nodes) and not _has_declared_outputs(builder, proto.graph):
+            # The guess at the type of some unknown op's output was wrong.
+            return _build(proto, replace(loading, trusts_guesses=False), nodes, example, names)
+        return builder
+
+    graph = examples.build_at_an_example(examples.guesses(inputs, shapes or {}), build, names)
+    return from_runtime(with_listed_weights(with_properties(graph, proto, opset), proto), proto)
 
 
-def _read_at(proto: ModelProto, loading: Loading, nodes: list[NodeProto], inputs: Inputs, outputs: list[str]) -> Graph:
-    """The graph for one example of the inputs. It is read again if the first reading shows an assumption wrong."""
-    builder = _build(proto, loading, nodes, inputs, outputs)
-    graph = builder.build(outputs)
-    if any(node.op.runs_on_host for node in graph.nodes):
-        if not _has_declared_outputs(graph, proto.graph):
-            return _build(proto, replace(loading, trusts_guesses=False), nodes, inputs, outputs).build(outputs)
-    elif not all(map(builder.is_resizable, outputs)) and (fixed := examples.with_fixed_batch(graph)):
-        return _build(proto, loading, nodes, fixed, outputs).build(outputs)
-    return graph
-
-
-def _has_declared_outputs(graph: Graph, proto: GraphProto) -> bool:
+def _has_declared_outputs(builder: GraphBuilder, proto: GraphProto) -> bool:
     """Whether the outputs have the dtypes and ranks that the model states."""
     for value in proto.output:
-        if value.name in graph.outputs and (code := value.type.tensor_type.elem_type):
-            descriptor, dims = graph.descriptors[value.name], declared_dims(value)
+        if value.name in builder.descriptors and (code := value.type.tensor_type.elem_type):
+            descriptor = builder.descriptors[value.name]
+            dims = declared_dims(value)
             if descriptor.dtype != to_dtype(code) or (dims is not None and len(dims) != descriptor.ndim):
                 return False
     return True

@@ -72,7 +72,8 @@ def fill(tensor: TensorProto, name: str, value: np.ndarray) -> None:
 
 def _external_bytes(tensor: TensorProto, descriptor: Descriptor, model_path: Path | None) -> np.ndarray:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+    location = entries.get("location", "")
+    offset = int(entries.get("offset", 0))
     where = f"tensor {tensor.name!r} is stored in {location!r}"
     if model_path is None:
         raise FileError(f"{where}. Load the model by its path, so that this file can be found.")

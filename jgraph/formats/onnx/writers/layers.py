@@ -186,6 +186,13 @@ def _grid_sample(e: Emitter, node: Node, op: ops.GridSample) -> None:
     write_regular(e, node, op, mode=f"bi{op.mode}" if is_renamed else op.mode)
 
 
+@writes(ops.RoiAlign)
+def _roi_align(e: Emitter, node: Node, op: ops.RoiAlign) -> None:
+    """Before opset 16 there is one mode, and no attribute for it."""
+    mode = op.coordinate_transformation_mode
+    write_regular(e, node, op, coordinate_transformation_mode=None if e.opset < 16 and mode != "half_pixel" else mode)
+
+
 @writes(ops.Quantize, ops.Dequantize)
 def _quantize(e: Emitter, node: Node, op: ops.Quantize | ops.Dequantize) -> None:
     e.finish(node, ONNX_NAMES[op.name], *node.inputs, **_affine_attributes(e, node, op))
