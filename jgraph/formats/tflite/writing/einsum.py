@@ -8,14 +8,14 @@ from jgraph.formats.tflite.writing.expansion import Expansion
 
 def as_matmul(e: Expansion, op: ops.Einsum, *inputs: str) -> str | None:
     """One operand is a sum and a transpose. Two are a MatMul between transposes and reshapes."""
-    terms = [_subscripts(op, index, e.descriptor(name).ndim) for index, name in enumerate(inputs)]
+    terms = [op.labels(index, e.descriptor(name).ndim) for index, name in enumerate(inputs)]
     leading = max((term.count(".") for term in terms), default=0)
     # An ellipsis becomes digits, which line up from the right as broadcasting does.
     ellipsis = "0123456789"[:leading]
     terms = [
         term.replace("." * term.count("."), ellipsis[-term.count(".") :]) if "." in term else term for term in terms
     ]
-    output = op._terms[-1].replace(".", ellipsis)
+    output = op.terms[-1].replace(".", ellipsis)
     output = output if "->" in op.equation else ellipsis + "".join(sorted(output.lstrip(ellipsis)))
     if len(inputs) > 2 or any(len(set(term)) < len(term) for term in terms):
         return None
@@ -33,11 +33,6 @@ def as_matmul(e: Expansion, op: ops.Einsum, *inputs: str) -> str | None:
     return e.finish(ops.Transpose(tuple(map(product[1].index, output))), product[0])
 
 
-def _subscripts(op: ops.Einsum, index: int, ndim: int) -> str:
-    term = op._terms[index]
-    return term.replace(".", "." * (ndim - len(term) + 1))
-
-
 def _contract(e: Expansion, a: str, a_labels: str, b: str, b_labels: str, output: str) -> tuple[str, str] | None:
     """The product of two operands and its labels; None if it would have to merge axes whose size may vary."""
     batch = [label for label in a_labels if label in b_labels and label in output]
@@ -50,6 +45,7 @@ def _contract(e: Expansion, a: str, a_labels: str, b: str, b_labels: str, output
         return None
 
     def arrange(x: str, labels: str, groups: list[list[str]]) -> str:
+        """An operand with one axis for each group of labels."""
         x = e.transpose(x, [labels.index(label) for group in groups for label in group])
         for axis, group in enumerate(groups):
             if len(group) != 1:
@@ -58,6 +54,7 @@ def _contract(e: Expansion, a: str, a_labels: str, b: str, b_labels: str, output
                 x = e.reshape(x, [0] * axis + [size] + [-1 if isinstance(dim, str) else dim for dim in rest])
         return x
 
+    # Without batch axes the second operand is a matrix, and the first one's rows may stay as they are.
     batches = [[label] for label in batch]
     row_groups = [rows] if batch or not rows else [[label] for label in rows]
     a, b = arrange(a, a_labels, [*batches, *row_groups, summed]), arrange(b, b_labels, [*batches, summed, columns])

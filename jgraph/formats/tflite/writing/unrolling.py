@@ -5,7 +5,7 @@ Unrolled steps share their weights, so a file grows only by the list of its oper
 """
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,11 +21,6 @@ from jgraph.ops.recurrent import Recurrent
 
 Add, Sub, Mul = ops.Add(), ops.Sub(), ops.Mul()
 
-_ACTIVATIONS = {
-    op.__name__.lower(): op
-    for op in (ops.Relu, ops.Tanh, ops.Sigmoid, ops.LeakyRelu, ops.HardSigmoid, ops.Elu, ops.Softsign, ops.Softplus)
-}
-
 
 class _Direction:
     """One direction of a recurrent layer."""
@@ -35,7 +30,7 @@ class _Direction:
         self.op = op
         self.index = index
         count = len(op.default_activations)
-        self.functions = _activations(op)[index * count : (index + 1) * count]
+        self.functions = op.activation_ops(_direction_count(op))[index * count : (index + 1) * count]
         self._recurrent_weights: dict[tuple[int, int], str] = {}
 
     def run(self) -> tuple[list[str], list[str]]:
@@ -143,10 +138,8 @@ class _Direction:
         return e(replace(source.op, axis=source.op.axis % 3 - 1), cut(codes), *parameters)
 
 
-def _activations(op: Recurrent) -> list[Op]:
-    given = {"alpha": list(op.activation_alpha), "beta": list(op.activation_beta)}
-    kinds = [_ACTIVATIONS[name.lower()] for name in op.activations or op.default_activations * 2]
-    return [kind(**{f.name: given[f.name].pop(0) for f in fields(kind) if given[f.name]}) for kind in kinds]
+def _direction_count(op: Recurrent) -> int:
+    return 2 if op.direction == "bidirectional" else 1
 
 
 def _stack(e: Expansion, tensors: Sequence[str], axis: int) -> str:
@@ -157,7 +150,7 @@ def _stack(e: Expansion, tensors: Sequence[str], axis: int) -> str:
 def _recurrent(e: Expansion, op: Recurrent, x: str, *others: str) -> bool | None:
     if not 0 < e.shape(x)[0] <= MOST_UNROLLED_STEPS or e.descriptor(x).dynamic[0]:
         return None
-    directions = [_Direction(e, op, index).run() for index in range(2 if op.direction == "bidirectional" else 1)]
+    directions = [_Direction(e, op, index).run() for index in range(_direction_count(op))]
     sequences = _stack(e, [_stack(e, steps, 0) for steps, _ in directions], 1)
     states = [_stack(e, each, 0) for each in zip(*(last for _, last in directions))]
     return e.finish_with([sequences, *states])
