@@ -12,6 +12,7 @@ from jgraph.data import Data
 from jgraph.errors import AccuracyWarning
 from jgraph.ir import Graph
 from jgraph.passes.host import split_at_host
+from jgraph.passes.simplify import simplify
 from jgraph.quantization.calibration.choosing import with_ranges
 from jgraph.quantization.calibration.measurements import Measurements
 from jgraph.quantization.emission.emitter import to_graph
@@ -24,7 +25,7 @@ from jgraph.quantization.ranges import Range
 from jgraph.quantization.recipe import Recipe
 from jgraph.quantization.steps import STEPS, Step, run_steps
 from jgraph.quantization.weights.quantizing import quantize_weights
-from jgraph.targets import Target, target_name
+from jgraph.targets import Target, get_target, target_name
 
 RecipeLike = Recipe | str | PathLike[str]
 
@@ -73,6 +74,10 @@ def quantize(
     chosen = choose_recipe(graph, recipe, target)
     if data is None:
         return to_graph(plan_without_data(prepare(graph, chosen, ranges)))
+    if isinstance(graph, Graph) and split_at_host(graph):
+        # The steps see only what comes before the host's ops. The target must take the rest too.
+        runtime = get_target(chosen.target)
+        runtime.check_ops(runtime.decomposed(simplify(graph)))
     quantized = quantize_with_steps(Measurements.of(graph, data, device, mesh), chosen, ranges)
     assert quantized.report is not None
     if ruined := quantized.report.ruined:

@@ -91,7 +91,7 @@ def test_unlike_ranges_are_not_joined_in_one_scale(layers):
     graph = builder.build([builder.add(ops.Concat(1), builder.add(ops.Mul(), boxes, np.float32(640)), scores)])
     x = normal(64, 4, 3, 3)
     for y in both(jg.quantize(graph, x), x):
-        assert np.abs(y - run(graph, x))[:, 4:].max() < 0.01 * (1 + layers)
+        assert np.abs(y - run(graph, x))[:, 4:].max() < (0.02 if layers else 0.01)
 
 
 @pytest.mark.parametrize("form", ["add", "where"])

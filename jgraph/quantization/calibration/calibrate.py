@@ -1,10 +1,11 @@
 """Ranges from data."""
 
 import math
-from typing import Any
 
 from jax.sharding import Mesh
 
+from jgraph.backends.devices import DeviceLike
+from jgraph.data import Data
 from jgraph.ir import Graph
 from jgraph.quantization.calibration.histogram import Histogram
 from jgraph.quantization.calibration.measurements import traceable_part
@@ -16,16 +17,17 @@ from jgraph.quantization.placement.flow import activations, forwarding, response
 from jgraph.quantization.preparation import weight_names
 from jgraph.quantization.ranges import Ranges
 from jgraph.quantization.recipe import Recipe
+from jgraph.quantization.settings import Observer, ObserverName
 
 
 def calibrate(
     graph: Graph,
-    data: Any,
+    data: Data,
     *,
-    observer: str = "minmax",
+    observer: ObserverName | Observer = "minmax",
     percentile: float = 99.999,
     refine: Ranges | None = None,
-    device: Any = None,
+    device: DeviceLike = None,
     mesh: Mesh | None = None,
 ) -> Ranges:
     """Measures the range of every activation in one streaming pass.
@@ -33,11 +35,24 @@ def calibrate(
     Args:
         graph: The float graph.
         data: Samples, in any form that `jgraph.data` takes.
-        observer: "minmax", "percentile", or "mse" or "entropy", which choose for uint8.
+        observer: "minmax", "percentile", or "mse" or "entropy", which choose for uint8. Or your own function.
         percentile: Where the percentile observer cuts each tail.
         refine: Earlier ranges, which the new data widens. Those that were overridden stay as they are.
         device: Where to run.
         mesh: Devices to split each batch across.
+
+    Returns:
+        The ranges by tensor name, to edit, save, or pass to `jg.quantize`.
+
+    Raises:
+        DataError: If the data does not fit the graph, or gives NaN or infinity.
+        RecipeError: If the observer or the percentile is invalid.
+
+    Example:
+        >>> import numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 2)) << jg.layers.Relu(name="relu")).build()
+        >>> jg.calibrate(graph, np.array([[-1.0, 2.0], [0.5, 3.0]]))["relu"]
+        (0.0, 3.0)
     """
     settings = Recipe(observer=observer, percentile=percentile)
     graph = traceable_part(graph)

@@ -24,22 +24,25 @@ class ClippingRisk(NamedTuple):
 
 
 class Histogram:
-    """Counts values in bins of constant relative width. It streams in fixed memory, in any order, and keeps the
-    exact extremes. Zeros are counted apart, because every format holds them exactly."""
+    """Counts values in bins of constant relative width, in fixed memory and in any order.
+
+    It keeps the exact extremes. Zeros are counted apart, because every format holds them exactly.
+    """
 
     def __init__(self) -> None:
-        self.low, self.high = np.inf, -np.inf
-        self._counts = np.zeros(BINS, np.float32)
+        self.low = np.inf
+        self.high = -np.inf
+        self._counts = np.zeros(BINS)
         self._peaks = np.zeros((2, 0))
-        self._peak_sums, self._samples = np.zeros(2), 0
+        self._peak_sums = np.zeros(2)
+        self._samples = 0
 
     def add(self, values: np.ndarray, weight: float = 1.0) -> None:
         """Counts each value `weight` times."""
         if values.size:
             values = np.ascontiguousarray(values, np.float32).ravel()
             self.cover(values)
-            counts = np.bincount(values.view(np.uint32) >> DROPPED_BITS)
-            self._counts[: len(counts)] += counts * np.float32(weight)
+            np.add.at(self._counts, (values.view(np.uint32) >> DROPPED_BITS).astype(np.intp), float(weight))
 
     def cover(self, values: np.ndarray) -> None:
         """Widens the extremes to these values, without counting them."""
@@ -58,7 +61,9 @@ class Histogram:
         """
         longer = copy.deepcopy(self)
         lower, upper, counts = self.bins()
-        for side, (threshold, *peaks) in zip((-1, 1), self._peaks[:, -PEAKS - 1 :]) if self._peaks.shape[1] > 2 else ():
+        if self._samples < 3:
+            return longer
+        for side, (threshold, *peaks) in zip((-1, 1), self._peaks[:, -PEAKS - 1 :]):
             decay = np.mean(peaks) - threshold
             if decay > 0 and peaks[-1] > 0:
                 cluster = counts[side * (lower + upper) / 2 >= threshold].sum() / len(peaks)

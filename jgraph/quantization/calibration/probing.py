@@ -62,6 +62,7 @@ class Reading:
     counted: dict[Probe, np.ndarray]
 
     def without_padding(self, probe: Probe, rows: np.ndarray) -> np.ndarray:
+        """A probe's rows without most of those of padding tokens."""
         return rows[self.counted[probe]][None] if probe in self.counted else rows
 
 
@@ -86,7 +87,8 @@ class Prober:
         self._attention = _attention_probe(graph, self._masked) if sampled else None
         if self._attention and all(probe.tensor != self._attention.tensor for probe in watched):
             watched = [*watched, self._attention]
-        self.graph, self.watched = graph, {probe.tensor: probe for probe in watched}
+        self.graph = graph
+        self.watched = {probe.tensor: probe for probe in watched}
         self.probes = tuple(probe for probe in dict.fromkeys([*watched, *sampled]) if probe.rows)
         self.tensors = tuple(dict.fromkeys(probe.tensor for probe in (*watched, *sampled)))
         self.program = samples.lower(graph, self.tensors)
@@ -112,7 +114,8 @@ class Prober:
         # A token that no other attends to is padding, whatever the convention of the model's mask.
         attention = extremes.get(self._attention.tensor) if self._attention else None
         tokens = None if attention is None else np.asarray(attention)[..., 1] > 0
-        rows, counted = {}, {}
+        rows = {}
+        counted = {}
         for probe, pick, values in zip(self.probes, picks, taken):
             if only is None or probe in only:
                 values = np.asarray(values).reshape(*pick.shape, values.shape[-1])
@@ -238,6 +241,6 @@ def _patches(conv: ops.Conv, kernel: tuple[int, ...], shape: tuple[int, ...]) ->
     window = conv.window(shape, kernel)
     sizes = [shape[axis] for axis in conv.spatial_axes(len(shape))]
     positions = np.pad(np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes), window.padding, constant_values=-1)
-    reach = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, window.dilations)]
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, window.dilations)]
     steps = tuple(slice(None, None, step) for step in (*window.strides, *window.dilations))
-    return np.lib.stride_tricks.sliding_window_view(positions, reach)[steps].reshape(-1, math.prod(kernel))
+    return np.lib.stride_tricks.sliding_window_view(positions, spans)[steps].reshape(-1, math.prod(kernel))

@@ -13,7 +13,9 @@ from jgraph.quantization.ranges import Range
 
 # How many values of a tensor each sample adds to its histogram, besides each channel's extremes.
 VALUES_PER_SAMPLE = 4096
+# Equalization compares each channel's most extreme sample with the next one.
 RANKS = 2
+# Signs that turn a minimum and a maximum into distances from zero.
 SIDES = np.array([[-1], [1]], np.float32)
 
 
@@ -35,13 +37,13 @@ def channel_extremes(readings: Iterable[Reading], by_channel: set[str]) -> dict[
 
     A tensor has one channel here unless it is in `by_channel`.
     """
-    reaches: dict[str, np.ndarray] = {}
+    distances: dict[str, np.ndarray] = {}
     for reading in readings:
         for name, pairs in reading.extremes.items():
-            reach = pairs.transpose(0, 2, 1) * SIDES
-            reach = reach if name in by_channel else reach.max(2, keepdims=True)
-            reaches[name] = np.sort(np.concatenate([reaches.get(name, reach[:0]), reach]), axis=0)[-RANKS:]
-    return {name: reach[::-1] * SIDES for name, reach in reaches.items()}
+            distance = pairs.transpose(0, 2, 1) * SIDES
+            distance = distance if name in by_channel else distance.max(2, keepdims=True)
+            distances[name] = np.sort(np.concatenate([distances.get(name, distance[:0]), distance]), axis=0)[-RANKS:]
+    return {name: distance[::-1] * SIDES for name, distance in distances.items()}
 
 
 def add_reading(

@@ -130,7 +130,8 @@ class ChannelMap:
             return axis if op.channel_axis % before.ndim == axis else None
         if isinstance(op, ops.ReduceMean | ops.ReduceSum | ops.ReduceMax) and op.axes is not None:
             reduced = [other % before.ndim for other in op.axes]
-            return None if axis in reduced else axis - (not op.keepdims) * sum(other < axis for other in reduced)
+            dropped = [] if op.keepdims else reduced
+            return None if axis in reduced else axis - sum(other < axis for other in dropped)
         if isinstance(op, Reshaping):
             # The channels survive if the same fixed sizes follow them.
             inner = math.prod(before.shape[axis + 1 :])

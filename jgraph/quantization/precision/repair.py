@@ -51,7 +51,7 @@ class Repair:
         rounds: How often to repair, if the repaired graph falls short of what its simulation promised.
     """
 
-    bargain: float = 20.0
+    bargain: float = 40.0
     headroom: float = 10.0
     negligible: float = 1.0
     least_cost: float = 0.003
@@ -75,10 +75,12 @@ class Repair:
             if not chosen:
                 break
             plan = upgraded(plan, measurements, search.reasons(chosen))
-            if needed and _is_no_faster_than_float(plan):
+            starts_anew = bool(needed) and _is_no_faster_than_float(plan)
+            if starts_anew:
                 plan = _with_float_activations(plan, original, measurements)
             scores = measure(plan, measurements)[1]
-            if all(score.shortfall(floor) <= 1 for score in scores):
+            # The simulation has allowed for other data already, unless the plan is a new one.
+            if all(score.shortfall(floor, cautious=starts_anew) <= 1 for score in scores):
                 break
         if plan is not original:
             plan = replace(plan, repairs=_costs(original, plan, first_scores, scores))
@@ -127,19 +129,34 @@ class _Search:
         if (before <= limits).all():
             return []
 
-        def is_enough(chosen: Sequence[int]) -> bool:
-            return bool((self._shortfalls(chosen) <= limits).all())
-
         order = best_first(self.errors[self.places], self._prices)
+
+        def is_enough(count: int) -> bool:
+            return bool((self._shortfalls(order[:count]) <= limits).all())
+
         left = 1 - np.cumsum(self._shares([])[order], axis=0)
         guess = 1 + np.count_nonzero((left * before / limits).max(1) > 1)
-        chosen = order[: shortest_start(len(order), lambda count: is_enough(order[:count]), guess, self.trials)]
-        # An early, cheap upgrade may have become needless through a later one that removed far more.
-        for upgrade in reversed(chosen[:-1]):
-            others = [other for other in chosen if other != upgrade]
-            is_free = np.array_equal(self._amounts(others), self._amounts(chosen))
-            if is_free or (len(self._tried) <= self.trials and self._cost(others) < self._cost(chosen)):
-                chosen = others if is_enough(others) else chosen
+        chosen = order[: shortest_start(len(order), is_enough, guess, self.trials)]
+        return self._pruned(chosen, limits)
+
+    def _pruned(self, chosen: list[int], limits: np.ndarray) -> list[int]:
+        """The upgrades without those that became needless when a later one removed far more error."""
+        expected = self._shortfalls(chosen)
+        # Class scores that keep their predictions fall short by less than their error says.
+        rates = expected / np.maximum(self._levels(chosen), 1e-30)
+        savings = {upgrade: -self._cost([x for x in chosen if x != upgrade]) for upgrade in chosen}
+        needless = []
+        for upgrade in sorted(chosen, key=savings.__getitem__, reverse=True):
+            without = expected + np.where(rates > 0, rates, 1) * self.errors[self.places[upgrade]]
+            if (without <= limits).all():
+                needless.append(upgrade)
+                expected = without
+        # That is an estimate, so a trial must confirm it.
+        while needless:
+            rest = [upgrade for upgrade in chosen if upgrade not in needless]
+            if (self._shortfalls(rest) <= limits).all():
+                return rest
+            needless = needless[: len(needless) // 2]
         return chosen
 
     def bargains(self, taken: list[int]) -> list[int]:
@@ -182,7 +199,7 @@ class _Search:
         if len(simulation.quantizers) <= self.trials:
             errors = np.array([[_level(score, self.floor) for score in alone] for alone in simulation.sweep()])
         else:
-            errors = simulation.bisect(lambda score: _level(replace(score, caution=1), self.floor), self.passes)
+            errors = simulation.bisect(lambda score: _level(score, self.floor), self.passes)
         risks = np.array([risk.cautious for risk in self.risks]) * 10 ** (self.floor / 10)
         return errors.reshape(-1, len(scores)) + np.outer(risks, [score.noise > 0 for score in scores])
 
@@ -231,9 +248,9 @@ def _level(score: Score, floor: float) -> float:
 
 
 def _is_no_faster_than_float(plan: Plan) -> bool:
-    """Whether the integer kernels that are left save no time, and the user asked for none of them."""
+    """Whether a plan gains no time from the integer kernels that its repairs left, and the user asked for none."""
     model = TimeModel(plan)
-    if plan.target.integer_only or plan.given or not model.layers:
+    if plan.target.integer_only or plan.given or not (model.layers or plan.rescaled):
         return False
     return model.present_time >= model.promoted_time and all(may_promote(plan, name) for name in model.layers)
 

@@ -54,17 +54,20 @@ class Blend(Elementwise):
     ranges = Measured()
 
     def __call__(self, exact: Array, quantized: Array, amount: Array) -> Array:
-        return (1 - amount) * exact + amount * jax.lax.stop_gradient(quantized)
+        # Without the barrier, XLA would compute the blend anew for each tap of the convolution that reads it.
+        return jax.lax.optimization_barrier((1 - amount) * exact + amount * jax.lax.stop_gradient(quantized))
 
 
 @dataclass(frozen=True)
 class AddError(Elementwise):
-    """A tensor plus `amount` times a fixed error, such as that of rounding a weight."""
+    """A tensor plus `amount` times a fixed error, such as that of rounding a weight. If `stored`, it is computed once."""
 
+    stored: bool = False
     ranges = Measured()
 
     def __call__(self, exact: Array, error: Array, amount: Array) -> Array:
-        return exact + amount * error.astype(exact.dtype)
+        result = exact + amount * error.astype(exact.dtype)
+        return jax.lax.optimization_barrier(result) if self.stored else result
 
 
 @dataclass(frozen=True)
@@ -253,9 +256,7 @@ class _Builder:
         outputs = tuple(renamed.get(name, name) for name in node.outputs)
         for index, name in enumerate(node.inputs):
             if weight := plan.weights.get(Slot(node.name, index)):
-                # An error needs few digits, and bfloat16 halves its memory.
-                error = (weight.dequantize() - self.graph.constants[name]).astype(ml_dtypes.bfloat16)
-                inputs[index] = self._add_error(name, error, Quantizer("weights", node.name))
+                inputs[index] = self._blend_weight(node, index, weight.dequantize())
         if has_integer_subgraphs(plan, node.name):
             self._blend_subgraphs(node, inputs, outputs)
         elif node.name in plan.corrections:
@@ -281,6 +282,21 @@ class _Builder:
         rounded = self._add(self.plan.dynamic_quantizer(layer), name, self._detached(name))
         return self._add(Blend(), name, name, rounded, self._switch(Quantizer("activation", name)))
 
+    def _blend_weight(self, layer: Node, index: int, rounded: np.ndarray) -> str:
+        name = layer.inputs[index]
+        exact = self.graph.constants[name]
+        # An error needs few digits, and bfloat16 halves its memory.
+        error = (rounded - exact).astype(ml_dtypes.bfloat16)
+        switch = self._switch(Quantizer("weights", layer.name))
+        if not isinstance(layer.op, ops.Conv):
+            return self._add(AddError(stored=True), name, name, self._constant(error), switch)
+        # The sum is taken in the order that convolution kernels read. XLA cancels the Transpose against their own.
+        outputs, inputs, *taps = layer.op.weight_order(exact.ndim)
+        order = (*taps, inputs, outputs)
+        reordered = [self._constant(np.ascontiguousarray(x.transpose(order))) for x in (exact, error)]
+        blended = self._add(AddError(stored=True), reordered[0], *reordered, switch)
+        return self._add(ops.Transpose(tuple(np.argsort(order).tolist())), name, blended)
+
     def _blend_subgraphs(self, node: Node, inputs: list[str], outputs: tuple[str, ...]) -> None:
         """Runs an If, Loop or Scan twice: with its subgraphs in float, and as they are emitted."""
         exact, rounded = (tuple(map(self._like, node.outputs)) for _ in range(2))
@@ -303,11 +319,9 @@ class _Builder:
             shifts[self.rounded_by[original.inputs[0]]] = correction.for_input
         result = self.draft.append(replace(layer, outputs=(self._like(layer.output),))).output
         for quantizer, shift in shifts.items():
-            result = self._add_error(result, along(shift, output_channel_axis(layer, ndim), ndim), quantizer)
+            error = self._constant(along(shift, output_channel_axis(layer, ndim), ndim))
+            result = self._add(AddError(), result, result, error, self._switch(quantizer))
         self.draft.write(layer.output, ops.Identity(), result)
-
-    def _add_error(self, tensor: str, error: np.ndarray, quantizer: Quantizer) -> str:
-        return self._add(AddError(), tensor, tensor, self._constant(error), self._switch(quantizer))
 
     def _detached(self, name: str) -> str:
         return name if name in self.graph.constants else self._add(Detach(), name, name)
