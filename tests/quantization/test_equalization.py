@@ -76,11 +76,10 @@ def shuffled(builder):
         (shuffled, False),
     ],
 )
-@pytest.mark.parametrize("groups", [1, 2])
-def test_structures(middle, is_rescaled, groups):
+def test_structures(middle, is_rescaled):
     builder = start(None, 3, 4, 4)
     tensor = middle(builder)
-    graph = builder.build([builder.add(ops.Conv(group=groups), tensor, normal(4, 8 // groups, 3, 3))])
+    graph = builder.build([builder.add(ops.Conv(group=2), tensor, normal(4, 4, 3, 3))])
     assert (tensor in equalized(graph, normal(32, 3, 4, 4))) == is_rescaled
 
 

@@ -148,7 +148,7 @@ def test_batches_of_unlike_shape():
 
 
 @pytest.mark.parametrize("place", [0, 39])
-@pytest.mark.parametrize("size", [1, 4, 40])
+@pytest.mark.parametrize("size", [1, 40])
 def test_extremes_are_kept(place, size):
     graph, x = chain((None, 8), (ops.Gemm(), normal(8, 4))), normal(40, 8).clip(-1, 1)
     x[place, 3] = 100

@@ -163,7 +163,7 @@ def test_heavy_tails_do_not_flatter_the_report():
 
 @pytest.mark.parametrize("floor", [35, 70])
 def test_the_floor_is_a_setting(floor):
-    graph = plain_network(outputs=2)
+    graph = plain_network(outputs=3)
     quantized = jg.quantize(graph, normal(128, 24), jg.Recipe(floor=floor))
     assert fresh_decibels(graph, quantized, normal(256, 24, seed=1)) > floor - 1
     assert bool(quantized.weights) == (floor == 35)
@@ -219,10 +219,10 @@ def test_integer_kernels_go_if_the_repairs_leave_them_no_faster():
 
 def test_trying_repairs_compiles_nothing(caplog):
     # A shape of its own, so that no other test has compiled it.
-    graph = table_network(3)
+    graph = table_network(2)
     with jax.log_compiles():
         quantized = jg.quantize(graph, TABLE)
     assert quantized.report.repairs
     # The float model, the graph before and after the repair, and the simulation.
     assert sum("Compiling jit(apply)" in line or "Compiling jit(run)" in line for line in caplog.messages) == 4
-    assert run(quantized, TABLE).shape == (128, 3)
+    assert run(quantized, TABLE).shape == (128, 2)

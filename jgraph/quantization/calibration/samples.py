@@ -102,9 +102,10 @@ class Samples:
         """All the samples, in pieces that suit the graph."""
         source = batches(graph, data, labels=labels).shared(mesh)
         fixed = fixed_batch(source.inputs)
-        independent = fixed != 1 and backends.keeps_samples_apart(graph)
         descriptors = [graph.descriptors[name] for name in graph.inputs]
-        resizable = independent and all(descriptor.ndim and descriptor.dynamic[0] for descriptor in descriptors)
+        has_rows = all(descriptor.ndim for descriptor in descriptors)
+        independent = has_rows and fixed != 1 and backends.keeps_samples_apart(graph)
+        resizable = independent and all(descriptor.dynamic[0] for descriptor in descriptors)
         if resizable:
             piece = _piece_size(graph, source, mesh)
         elif isinstance(source, SlicedBatches):

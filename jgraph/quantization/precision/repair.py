@@ -35,6 +35,8 @@ from jgraph.quantization.precision.upgrades import (
 NOT_FINITE = 1e9
 # However large the model, this many passes go into finding its worst quantizers.
 FEWEST_PASSES = 24
+# A group of quantizers with under this share of the error that matters is not looked into.
+SMALLEST_GROUP_SHARE = 0.08
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Repair:
     headroom: float = 10.0
     negligible: float = 1.0
     least_cost: float = 0.003
-    work: float = 3e11
+    work: float = 2e11
     rounds: int = 3
 
     def __call__(self, plan: Plan, measurements: Measurements) -> Plan:
@@ -199,7 +201,9 @@ class _Search:
         if len(simulation.quantizers) <= self.trials:
             errors = np.array([[_level(score, self.floor) for score in alone] for alone in simulation.sweep()])
         else:
-            errors = simulation.bisect(lambda score: _level(score, self.floor), self.passes)
+            # Of outputs that pass already, only a large share of the error is worth finding.
+            negligible = SMALLEST_GROUP_SHARE * (1 if self._shortfalls([]).max() > 1 else self._levels([]).max())
+            errors = simulation.bisect(lambda score: _level(score, self.floor), self.passes, negligible)
         risks = np.array([risk.cautious for risk in self.risks]) * 10 ** (self.floor / 10)
         return errors.reshape(-1, len(scores)) + np.outer(risks, [score.noise > 0 for score in scores])
 

@@ -106,10 +106,10 @@ class Simulation:
         """The scores with each quantizer alone switched on, which takes a pass over the samples for every one."""
         return [self.scores(amounts) for amounts in track(np.eye(len(self.quantizers)), "Sweeping")]
 
-    def bisect(self, error: Callable[[Score], float], passes: int) -> np.ndarray:
+    def bisect(self, error: Callable[[Score], float], passes: int, negligible: float = 0.0) -> np.ndarray:
         """Each quantizer's error in each part, as [quantizer, part], from about so many quick passes.
 
-        A group that is not halved to the end gives each of its quantizers an even share.
+        A group is halved only while its error in some part is above `negligible`. Its quantizers get even shares.
         """
 
         def measured(group: np.ndarray) -> np.ndarray:
@@ -120,14 +120,16 @@ class Simulation:
         numbers = np.arange(len(self.quantizers))
         is_weights = np.array([quantizer.kind == "weights" for quantizer in self.quantizers])
         groups = [(group, measured(group)) for group in (numbers[is_weights], numbers[~is_weights]) if group.size]
-        while passes > 0 and any(len(group) > 1 for group, _ in groups):
-            groups.sort(key=lambda item: item[1].sum() if len(item[0]) > 1 else -1)
-            group, whole = groups.pop()
+        while passes > 0:
+            groups.sort(key=lambda item: item[1].max() if len(item[0]) > 1 else -1)
+            group, whole = groups[-1]
+            if len(group) == 1 or whole.max() <= negligible:
+                break
             first, second = np.array_split(group, 2)
             part = measured(first)
             # Errors add up, so the second half has the rest. A small rest would be lost in the first's noise, though.
             rest = np.maximum(whole - part, 0) if part.sum() < whole.sum() / 2 else measured(second)
-            groups += [(first, part), (second, rest)]
+            groups[-1:] = [(first, part), (second, rest)]
         errors = np.zeros((len(numbers), len(self.judge.parts)))
         for group, whole in groups:
             errors[group] = whole / len(group)
