@@ -46,6 +46,7 @@ class Repair:
     Attributes:
         bargain: Once the outputs pass, a further upgrade must gain this many dB for each 100% that it adds to the time
             or the size. A lower one gains accuracy and costs speed.
+        bargain_budget: The most that such further upgrades may add in all.
         headroom: Such gains count only up to this many dB above the floor.
         negligible: If the floor is out of reach, upgrades stop within this many dB of the best that they can give.
         least_cost: What any upgrade counts as costing, so that none is kept that gains next to nothing.
@@ -53,7 +54,8 @@ class Repair:
         rounds: How often to repair, if the repaired graph falls short of what its simulation promised.
     """
 
-    bargain: float = 40.0
+    bargain: float = 20.0
+    bargain_budget: float = 0.08
     headroom: float = 10.0
     negligible: float = 1.0
     least_cost: float = 0.003
@@ -167,6 +169,8 @@ class _Search:
         enough = 10 ** (-self.options.headroom / 10)
 
         def worth(chosen: list[int], level: float) -> float:
+            if self._cost(chosen) > self._cost(taken) + self.options.bargain_budget:
+                return -math.inf
             return -10 * math.log10(max(level, enough)) - self.options.bargain * self._cost(chosen)
 
         levels = self._levels(taken)

@@ -60,7 +60,7 @@ class Blend(Elementwise):
 
 @dataclass(frozen=True)
 class AddError(Elementwise):
-    """A tensor plus `amount` times a fixed error, such as that of rounding a weight. If `stored`, it is computed once."""
+    """A tensor plus `amount` times a fixed error, such as a weight's. If `stored`, it is computed once."""
 
     stored: bool = False
     ranges = Measured()
@@ -256,7 +256,7 @@ class _Builder:
         # A tensor that no consumer sees in float keeps its name for its quantized values, as in the emitted graph.
         renamed = {name: self._like(name) for name in sites if name not in moved and plan.sites[name].exclusive}
         outputs = tuple(renamed.get(name, name) for name in node.outputs)
-        for index, name in enumerate(node.inputs):
+        for index in range(len(inputs)):
             if weight := plan.weights.get(Slot(node.name, index)):
                 inputs[index] = self._blend_weight(node, index, weight.dequantize())
         if has_integer_subgraphs(plan, node.name):
