@@ -71,6 +71,8 @@ def check_indices_and_64_bits(mesh):
 
 def main(processes, index, port):
     jax.config.update("jax_platforms", "cpu")
+    # Nearly all the time goes into compiling, and these programs run once.
+    jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_num_cpu_devices", DEVICES // processes)
     if processes > 1:
         address = f"127.0.0.1:{port}"
@@ -83,9 +85,9 @@ def main(processes, index, port):
     x[-1] *= 3
     check_running(graph, x, mesh)
     check_mixed_samples(mesh)
-    check_evaluating(graph, check_quantizing(graph, x, mesh), x, mesh)
     check_indices_and_64_bits(mesh)
     if processes > 1:
+        check_evaluating(graph, check_quantizing(graph, x, mesh), x, mesh)
         check_hosts_must_agree(graph, x, mesh)
     print("all equal")
 

@@ -11,10 +11,12 @@ from jgraph.numerics.arrays import keep_width
 from tests.ops.cases import CASES, case
 
 LARGE = 2**40 + np.array([[3, 1, 2], [5, 9, 7]])
+CASE_OF = {each.op.name: each for each in CASES if not each.op.subgraphs}
 
 
-@pytest.mark.parametrize("single", [each for each in CASES if not each.op.subgraphs], ids=lambda each: each.op.name)
-def test_an_op_lowers_in_float64(single):
+@pytest.mark.parametrize("name", CASE_OF)
+def test_an_op_lowers_in_float64(name):
+    single = CASE_OF[name]
     inputs = [x.astype(np.float64) if x is not None and x.dtype == np.float32 else x for x in single.inputs]
     double = replace(single, inputs=tuple(inputs))
     graph = double.graph()
