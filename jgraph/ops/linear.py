@@ -182,8 +182,6 @@ class Einsum(Op):
         implied = "." + "".join(label for label in operands if label.isalpha() and operands.count(label) == 1)
         return [*operands.split(","), output if arrow else implied]
 
-    _terms = terms
-
     def labels(self, index: int, ndim: int) -> str:
         """An operand's subscript for each of its axes, with a dot for each axis under the ellipsis."""
         term = self.terms[index]
