@@ -23,11 +23,11 @@ Kernel = TypeVar("Kernel", bound=Op)
 MOST_TAPS = 81
 MOST_THIN_TERMS = 32
 MOST_POOLED = 25
-LEAST_ROW_LENGTH = 3
+LEAST_CONV_WIDTH = 3
 # Below these, transforming the codes costs more than the products save.
 LEAST_EXACT_WINOGRAD_CHANNELS = 64
 LEAST_EXACT_WINOGRAD_SAVING = 1.5
-# `ThinConv` beats a matrix product only while its weights stay in registers, of which AVX-512 has four times the room.
+# With more output channels than this, a matrix product is faster than `ThinConv` unless the CPU has AVX-512.
 MOST_THIN_OUTPUTS = math.inf if cpu_has("AVX512F") else 16
 
 
@@ -99,14 +99,14 @@ def _suits_exact_winograd(graph: Graph, node: Node) -> bool:
 
 
 def _silu_input(graph: Graph, node: Node) -> str | None:
-    """`x`, if the node computes `x * sigmoid(x)` in float32."""
+    """`x`, if the node computes `x * sigmoid(x)` in float32 and nothing else reads or taps the sigmoid."""
     if type(node.op) not in (ops.Silu, ops.Mul) or graph.descriptors[node.output].dtype != np.float32:
         return None
     if type(node.op) is ops.Silu:
         return node.inputs[0]
     for x, gate in (node.inputs, node.inputs[::-1]):
         source = graph.producer(gate)
-        if source and type(source.op) is ops.Sigmoid and source.inputs == (x,):
+        if source and type(source.op) is ops.Sigmoid and source.inputs == (x,) and graph.sole_consumer(gate):
             return x
     return None
 
@@ -118,8 +118,9 @@ def _cpu_kernel(graph: Graph, node: Node) -> Op:
         taps = math.prod(weight[:-2])
         if taps == 1 or taps * weight[-2] <= MOST_THIN_TERMS or (op.group > 1 and taps <= MOST_TAPS):
             return direct_kernel(op, weight)
-        # XLA's convolution works on a row at a time, and is up to 20 times slower on rows of a few positions.
-        if taps <= MOST_TAPS and graph.descriptors[node.output].shape[-2] < LEAST_ROW_LENGTH and len(weight) > 3:
+        # XLA's default convolution is up to 20 times slower on an image that is only a position or two wide.
+        width = graph.descriptors[node.output].dims[-2]
+        if taps <= MOST_TAPS and isinstance(width, int) and width < LEAST_CONV_WIDTH:
             return direct_kernel(op, weight)
         if max(op.strides, default=1) > 1:
             return recast(op, StridedConv, ops.Conv)

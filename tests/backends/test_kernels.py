@@ -134,6 +134,13 @@ def test_silu_keeps_its_values_at_any_magnitude():
     np.testing.assert_allclose(run(x), x * scipy.special.expit(x.astype(float)), rtol=1e-6, atol=3e-6)
 
 
+def test_a_tap_on_a_sigmoid_reaches_the_product_after_it():
+    builder, x = start()
+    graph = builder.build([builder.add(ops.Mul(), builder.add(ops.Sigmoid(), x, name="gate"), x, name="y")])
+    program = backends.lower(graph, keep=["gate"], device="cpu")
+    assert program.apply(program.params, {"x": np.float32([3])}, lambda *_: np.float32([2]))["y"] == 6
+
+
 def test_a_chain_of_residual_sums_compiles_to_a_program_of_linear_size():
     def instructions(depth):
         builder, x = start(8)
