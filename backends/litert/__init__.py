@@ -23,8 +23,9 @@ LITERT = Target(
         Signature(FLOAT, ("int8", "int4", "uint8", "uint4"), _ANY_GRANULARITY),
     ),
     weights=_WEIGHTS,
-    # XNNPACK converts at the speed of memory, but has no kernels for 16 bits, and LiteRT's own are plain loops.
-    costs=Costs(conversion=40, wide_product=100),
+    # XNNPACK's gated activations are no slower on codes than in float, so only products and conversions count. It has
+    # no kernels for 16 bits, and LiteRT's own are plain loops.
+    costs=Costs(memory=1, conversion=40, wide_product=100),
     decompose=(decompose.for_litert,),
     unsupported=writing.faults,
     legalize=legalize.passes(kernels.LITERT_KERNELS, micro=False),
