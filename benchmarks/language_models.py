@@ -178,7 +178,6 @@ def whisper(scratch: Path, only_rates: bool) -> None:
         "ort dynamic": runtime_dynamic,
         "jgraph w8a8": functools.partial(with_jgraph, "w8a8", data),
         "jgraph w8a8-dynamic": functools.partial(with_jgraph, "w8a8-dynamic", data),
-        "jgraph w8": functools.partial(with_jgraph, "w8", None),
     }
     files = make_files(model, makers, scratch)
     decoders = {name: Decoder(file) for name, file in files.items()}

@@ -6,7 +6,7 @@ in the same kernel, so only the inputs of those layers need quantizers.
 
 from functools import partial
 
-from jgraph.backends.openvino.legalize import with_whole_blocks
+from jgraph.backends.openvino.legalize import fold_weights
 from jgraph.backends.openvino.session import OpenVinoSession
 from jgraph.formats.onnx import write
 from jgraph.passes.nested import map_graphs
@@ -29,7 +29,7 @@ OPENVINO = Target(
         to_standard_formats,
         partial(map_graphs, change=refuse_dynamic_formats),
         partial(map_graphs, change=to_pairs),
-        partial(map_graphs, change=with_whole_blocks),
+        partial(map_graphs, change=fold_weights),
     ),
     writers={".onnx": write},
     session=OpenVinoSession,

@@ -1,30 +1,33 @@
-"""Rewrites the forms that OpenVINO's ONNX reader refuses."""
-
-import numpy as np
+"""Rewrites the weights that OpenVINO would refuse, or run slowly or wrongly."""
 
 from jgraph import ops
+from jgraph.formats.onnx.runtime_forms.folding import add_folded
 from jgraph.ir import Graph, GraphBuilder, Node
+from jgraph.ir.range_rules import SameAsInput
 from jgraph.passes.rewrite import rewrite
-from jgraph.targets.fusion import stored_weight
+from jgraph.targets.fusion import origin, stored_weight
 
 
-def with_whole_blocks(graph: Graph) -> Graph:
-    """The graph in which each weight's last block is padded to full length, and cut again once it is dequantized."""
+def fold_weights(graph: Graph) -> Graph:
+    """The graph in which some weights become floats at load.
 
-    def missing(node: Node) -> int:
-        if not isinstance(node.op, ops.Dequantize) or not node.op.block_size or not stored_weight(graph, node.output):
-            return 0
-        return -graph.descriptors[node.output].shape[node.op.axis] % node.op.block_size
+    OpenVINO refuses a weight whose last block is short. It dequantizes a float convolution's weight on every run.
+    """
 
-    def pad(builder: GraphBuilder, node: Node) -> str | None:
-        if not missing(node):
-            return None
-        assert isinstance(node.op, ops.Dequantize)
-        codes, axis = graph.constants[node.inputs[0]], node.op.axis
-        widths = [(0, 0)] * codes.ndim
-        widths[axis] = (0, missing(node))
-        padded = builder.add_step(node.name, node.op, np.pad(codes, widths), *node.inputs[1:])
-        start, end, axes = (np.array([value]) for value in (0, codes.shape[axis], axis))
-        return builder.add(ops.Slice(), padded, start, end, axes, name=node.name, output=node.output)
+    def is_float_convolution(node: Node) -> bool:
+        if not isinstance(node.op, ops.Conv | ops.ConvTranspose):
+            return False
+        source = origin(graph, node.inputs[0], lambda step: isinstance(step.op.ranges, SameAsInput))
+        return source is None or not isinstance(source.op, ops.Dequantize)
 
-    return rewrite(graph, pad) if any(map(missing, graph.nodes)) else graph
+    def needs_folding(node: Node) -> bool:
+        if not isinstance(node.op, ops.Dequantize) or not stored_weight(graph, node.output):
+            return False
+        if node.op.block_size and graph.descriptors[node.output].shape[node.op.axis] % node.op.block_size:
+            return True
+        return any(map(is_float_convolution, graph.consumers(node.output)))
+
+    def fold(builder: GraphBuilder, node: Node) -> Node | None:
+        return add_folded(builder, node, node.name, node.output) if needs_folding(node) else None
+
+    return rewrite(graph, fold) if any(map(needs_folding, graph.nodes)) else graph

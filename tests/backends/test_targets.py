@@ -9,6 +9,7 @@ from onnx.reference import ReferenceEvaluator
 
 import jgraph as jg
 from jgraph import ops
+from jgraph.ir import evaluate
 from jgraph.targets import TARGETS, target_name
 from tests.qdq import QdqBuilder
 from tests.support import run_ort, sqnr
@@ -92,3 +93,16 @@ def test_a_negative_scale_does_not_turn_a_maximum_into_a_minimum(pool_first):
     expected = jg.compile(graph)(b.feed)
     assert sqnr(expected, jg.compile(graph, integer=True)(b.feed)) > 50
     assert sqnr(expected, run_ort(graph, b.feed)) > 50
+
+
+@pytest.mark.parametrize("target", ["openvino", "onnxruntime"])
+def test_openvino_computes_float_layers_with_stored_weights_rightly(target, tmp_path):
+    b, path = QdqBuilder(), tmp_path / "model.onnx"
+    y = b.add(ops.Conv(), b.x(1, 48, 5, 5), b.weight(48, 48, 1, 1), b.floats(48))
+    y = b.add(ops.Transpose((0, 2, 3, 1)), y)
+    short_block = b.add(ops.MatMul(), b.x(3, 48), b.weight(48, 8, dtype="int4", block_size=32))
+    graph = b.build([y, short_block] if target == "openvino" else [y])
+    jg.save(graph, path, target=target)
+    found = TARGETS["openvino"].session(path, graph).run(b.feed)
+    assert all(sqnr(value, found[name]) > 100 for name, value in evaluate(graph, b.feed).items())
+    assert len(jg.load(path).quantized_weights) == len(graph.quantized_weights)

@@ -13,6 +13,7 @@ from jgraph.backends.onnxruntime.legalize.layers import to_kernel_layers
 from jgraph.backends.onnxruntime.legalize.unsigned import is_lone_pair, signed_activations, to_unsigned
 from jgraph.backends.onnxruntime.weight_only import kernel_block_size, rounding_layers
 from jgraph.formats.onnx.provenance import OPERATORS, QDQ, foreign_form
+from jgraph.formats.onnx.runtime_forms.folding import add_folded
 from jgraph.ir import Graph, GraphBuilder, Node, Op
 from jgraph.ir.builder import Operand
 from jgraph.ir.range_rules import Clamped
@@ -37,7 +38,8 @@ class _Forms:
 
     Attributes:
         fused: The Dequantize nodes that integer kernels absorb.
-        standard: The Dequantize nodes that must stay DequantizeLinear. Other weights are folded into floats at load.
+        standard: The Dequantize nodes that must stay DequantizeLinear. The runtime never folds that op, so other
+            weights are written as arithmetic, which it does fold.
     """
 
     def __init__(self, graph: Graph, nested: bool) -> None:
@@ -82,7 +84,7 @@ class _Forms:
 
     def _weight(self, builder: GraphBuilder, node: Node) -> Node:
         if node.name not in self.standard:
-            return weights.add_folded(builder, node, node.name, node.output)
+            return add_folded(builder, node, node.name, node.output)
         if node.name in self.fused:
             codes, scale, zero_point = node.inputs
             node = replace(node, inputs=(weights.widened(builder, codes), scale, weights.widened(builder, zero_point)))
@@ -96,7 +98,7 @@ class _Forms:
         if weight and weight.name in self.standard and is_float_product and not self._keeps_dequantize(node):
             # Another layer needs the DequantizeLinear, which this one would fuse into MatMulNBits.
             folded = builder.step(weight.name, "folded")
-            return weights.add_folded(builder, weight, folded, folded).output
+            return add_folded(builder, weight, folded, folded).output
         return name
 
     def _kernel(self, builder: GraphBuilder, node: Node, fusion: Fusion) -> Node:

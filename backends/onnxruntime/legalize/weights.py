@@ -14,7 +14,7 @@ from jgraph.ir import Graph, GraphBuilder, Node, Op
 from jgraph.ir.builder import Operand
 from jgraph.ir.graph import stored_bits
 from jgraph.ir.range_rules import Measured
-from jgraph.numerics.arrays import Array, along
+from jgraph.numerics.arrays import Array
 from jgraph.passes.draft import Draft
 
 
@@ -25,38 +25,6 @@ def widened(builder: GraphBuilder, codes: str) -> str:
         return codes
     wide = "uint8" if dtype.startswith("u") else "int8"
     return builder.add(ops.Cast(wide), codes, name=builder.fresh(f"{codes}/{wide}"))
-
-
-def add_folded(builder: GraphBuilder, weight: Node, name: str, output: str) -> Node:
-    """Adds a weight's Dequantize as Cast, Sub and Mul.
-
-    The runtime never folds DequantizeLinear. It dequantizes the weight on every run, or fuses it into MatMulNBits.
-    """
-    op = weight.op
-    assert isinstance(op, ops.Dequantize)
-    codes, scale, zero_point = weight.inputs
-    shape = builder.descriptors[codes].shape
-    axis = op.axis % len(shape)
-
-    def spread(parameter: str, as_float: bool) -> str:
-        value = builder.constants[parameter]
-        if value.size > 1 and not op.block_size:
-            # Axes in front broadcast by themselves.
-            shaped = along(value, 0, len(shape) - axis)
-            parameter = builder.constant(shaped, builder.step(parameter, "spread"))
-        if as_float:
-            parameter = builder.add_step(name, ops.Cast("float32"), parameter)
-        if value.size > 1 and op.block_size:
-            blocks = f"blocks/{shape[axis]}/{op.block_size}"
-            if blocks not in builder.constants:
-                builder.constant(np.arange(shape[axis], dtype=np.int32) // op.block_size, blocks)
-            parameter = builder.add_step(name, ops.Gather(axis), parameter, blocks)
-        return parameter
-
-    steps = builder.add_step(name, ops.Cast("float32"), codes)
-    if builder.constants[zero_point].astype(np.float32).any():
-        steps = builder.add_step(name, ops.Sub(), steps, spread(zero_point, as_float=True))
-    return builder.append(Node(name, ops.Mul(), (steps, spread(scale, as_float=False)), (output,)))
 
 
 def add_fusable_product(builder: GraphBuilder, node: Node, weight: Node) -> Node:

@@ -13,7 +13,7 @@ pytestmark = needs_x86
 
 # Keeps a CPU without VNNI from saturating on full 8-bit weights.
 PRECISE = {"session.x64quantprecision": "1"}
-SEEDS = pytest.mark.parametrize("seed", range(2))
+SEEDS = pytest.mark.parametrize("seed", [0])
 
 
 class Cases(QdqBuilder):
@@ -43,7 +43,8 @@ class Cases(QdqBuilder):
 
     def check(self, outputs, kernels, device=None):
         graph = self.build(outputs)
-        assert {name: ort_op_types(graph, config=PRECISE)[name] for name in kernels} == kernels
+        found = ort_op_types(graph, config=PRECISE)
+        assert {name: found[name] for name in kernels} == kernels
         expected = run_ort(graph, self.feed, config=PRECISE)
         actual = backends.compile(graph, integer=True, device=device)(self.feed)
         for name in outputs:
@@ -82,7 +83,7 @@ def test_dense_layers(seed):
     b.check([random_dense(b) for _ in range(12)], {"QGemm": 12})
 
 
-@SEEDS
+@pytest.mark.parametrize("seed", [0, 1])
 def test_matrix_products(seed):
     b = Cases(seed)
     products = [

@@ -101,10 +101,15 @@ class _Weights:
     def _cast_source(self, name: str) -> str:
         """The stored codes that a tensor holds as float32, or "" if it does not."""
         cast = self._written_by(name, "Cast")
-        codes = cast and self._initializer(cast.input[0])
-        if not cast or not codes or _attribute(cast, "to") != TensorProto.FLOAT:
+        if not cast or _attribute(cast, "to") != TensorProto.FLOAT:
             return ""
-        return cast.input[0] if to_dtype(codes.data_type).name in INTEGER_TYPES + FLOAT_TYPES else ""
+        widening = self._written_by(cast.input[0], "Cast")
+        if widening and _attribute(widening, "to") == TensorProto.INT32:
+            source, types = widening.input[0], INTEGER_TYPES
+        else:
+            source, types = cast.input[0], INTEGER_TYPES + FLOAT_TYPES
+        codes = self._initializer(source)
+        return source if codes and to_dtype(codes.data_type).name in types else ""
 
     def _blocks(self, gather: NodeProto, shape: Shape, scale_shape: Shape) -> dict[str, int] | None:
         """DequantizeLinear's attributes, if a Gather repeats each scale for one block of codes."""
