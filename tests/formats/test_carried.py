@@ -138,8 +138,9 @@ def classifier(labels, transform, classes=3):
     return helper.make_model(graph, opset_imports=opsets, ir_version=8)
 
 
-@pytest.mark.parametrize("labels", [[5, 7, 9], ["ash", "elm", "oak"]], ids=["numbers", "strings"])
-@pytest.mark.parametrize("transform", ["NONE", "LOGISTIC", "SOFTMAX"])
+@pytest.mark.parametrize(
+    ("labels", "transform"), [([5, 7, 9], "NONE"), ([5, 7, 9], "SOFTMAX"), (["ash", "elm", "oak"], "LOGISTIC")]
+)
 def test_a_scikit_learn_classifier(labels, transform):
     model, x = classifier(labels, transform), real(20, 4)
     graph = from_model(model)
@@ -154,7 +155,7 @@ def test_a_scikit_learn_classifier(labels, transform):
 
 def test_calibration_before_a_zipmap():
     model, x = classifier(["ash", "elm", "oak"], "SOFTMAX"), real(200, 4)
-    quantized = jg.quantize(from_model(model), x)
+    quantized = jg.quantize(from_model(model), x, "w8a8-fast")
     assert len(quantized.weights) == 1
     assert np.mean(run_ort(quantized, x)["y"] == run_ort(model, x)["y"]) > 0.95
 

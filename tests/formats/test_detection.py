@@ -76,7 +76,7 @@ def test_sizes_after_suppression_follow_the_data():
 
 
 def test_a_quantized_detector_keeps_its_suppression():
-    quantized = jg.quantize(from_model(two_stage_detector()), real(32, 3, 8, 8))
+    quantized = jg.quantize(from_model(two_stage_detector()), real(32, 3, 8, 8), "w8a8-fast")
     saved = to_model(quantized)
     onnx.checker.check_model(saved, full_check=True)
     assert "body" in quantized.weights and "NonMaxSuppression" in [node.op_type for node in saved.graph.node]

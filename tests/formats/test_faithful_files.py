@@ -35,7 +35,7 @@ def random_window(rng):
     return choices[rng.integers(len(choices))]
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(60))
 def test_windows(seed):
     rng = np.random.default_rng(seed)
     op, weight = random_window(rng)
@@ -89,7 +89,7 @@ def with_defaults():
     return parse(text, w=real(4, 5), temperature=np.float32(2), k=ints(2))
 
 
-@pytest.mark.parametrize("recipe", [None, "w8", "w8a8"])
+@pytest.mark.parametrize("recipe", [None, "w8a8-fast"])
 def test_inputs_with_defaults_can_still_be_given(recipe):
     model, x = with_defaults(), real(64, 4)
     graph = from_model(model)

@@ -1,4 +1,6 @@
+import math
 import re
+from collections import defaultdict
 
 import numpy as np
 import onnx
@@ -10,6 +12,7 @@ from jgraph.formats.onnx import from_model, to_model
 from tests.formats.node_suite import CARRIED, CASES, DIFFERENT, REFUSED, matching
 from tests.ops.running import as_list, plain
 
+QUICK_CASES_PER_OP = 2
 SHAPE_INPUTS = re.compile(
     "shape|axes|axis|starts|ends|steps|split|repeats|pads|roi|scales|sizes?|K|depth|(output|image|block)_shape|"
     "dft_length|frame_(step|length)|ratio|training_mode|position"
@@ -56,7 +59,18 @@ def check(results, case):
             np.testing.assert_allclose(result.astype(np.float64), expected.astype(np.float64), rtol, case.atol)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def quick_and_exhaustive(cases):
+    """A few evenly spread cases of each op run always, and the rest with the exhaustive tests."""
+    by_op = defaultdict(list)
+    for case in cases:
+        by_op[case.model.graph.node[0].op_type].append(case)
+    for group in by_op.values():
+        step = math.ceil(len(group) / QUICK_CASES_PER_OP)
+        for index, case in enumerate(group):
+            yield pytest.param(case, id=case.name, marks=[pytest.mark.exhaustive] if index % step else [])
+
+
+@pytest.mark.parametrize("case", list(quick_and_exhaustive(CASES)))
 def test_node(case):
     graph, inputs = load(case)
     assert not any(isinstance(node.op, jg.ops.Foreign) for node in graph.nodes)

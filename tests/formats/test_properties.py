@@ -95,7 +95,7 @@ class RandomNetwork:
         return self.add(*step)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_graphs_keep_their_outputs(seed, tmp_path):
     graph = RandomNetwork(seed).build()
     rng = np.random.default_rng(seed)

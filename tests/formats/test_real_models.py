@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image, ImageDraw
+from scipy.signal import stft
 
 import jgraph as jg
 from jgraph.formats.onnx import to_model
@@ -99,6 +100,35 @@ def test_quantizes_into_a_file_that_onnx_runtime_runs(data_dir, name, tmp_path):
     original = by_name(run_ort(data_dir / f"onnx/{name}.onnx", inputs), graph)
     # Ties may round either way, so the file need only be closer to the simulation than the float model is.
     assert min(map(sqnr, simulated, shipped)) > min(map(sqnr, simulated, original))
+
+
+@pytest.mark.data
+def test_a_detector_with_suppression(data_dir):
+    path = data_dir / "detectors/yolox_nano_nms.onnx"
+    graph = jg.load(path)
+    photo = sorted((data_dir / "photos/calibration").rglob("*.[jJ]*"))[1]
+    pixels = np.asarray(Image.open(photo).convert("RGB").resize((416, 416)), np.float32)
+    inputs = {graph.inputs[0]: pixels[None, ..., ::-1].transpose(0, 3, 1, 2).copy()}
+    assert by_name(run_ort(path, inputs), graph)[0].size
+    assert_matches(path, graph, inputs)
+
+
+@pytest.mark.pretrained
+def test_a_voice_with_ops_that_jgraph_lacks():
+    from huggingface_hub import hf_hub_download
+
+    path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    graph = jg.load(path)
+    quantized = to_model(jg.quantize(graph, recipe="w8"))
+    onnx.checker.check_model(quantized, full_check=True)
+    assert quantized.ByteSize() < 0.3 * Path(path).stat().st_size
+    # The first and last scale are those of the noise.
+    ids = np.random.default_rng(0).integers(3, 100, (1, 40))
+    inputs = {"input": ids, "input_lengths": np.array([40]), "scales": np.float32([0, 1, 0])}
+    expected = run_ort(path, inputs)
+    assert sqnr(expected, run_ort(graph, inputs)) > 60
+    # Rounded weights shift the wave's phase, which cannot be heard, so its spectrum is compared.
+    assert sqnr(*(abs(stft(wave.ravel(), nperseg=512)[2]) for wave in (expected, run_ort(quantized, inputs)))) > 10
 
 
 @pytest.mark.pretrained

@@ -32,9 +32,9 @@ def decode(inputs):
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 def test_detector_decodes_boxes(layout):
-    graph, inputs = jg.zoo.load("yolov3_detector", layout=layout, suppress=False), heads(2, seed=0)
+    graph, inputs = jg.zoo.load("yolov3_detector", layout=layout, size=96, suppress=False), heads(2, seed=0, size=96)
     expected = decode(inputs)
-    assert expected.shape == (2, 10647, 85)
+    assert expected.shape == (2, 3 * (9 + 36 + 144), 85)
     inputs = {name: head if layout == "NHWC" else head.transpose(0, 3, 1, 2) for name, head in inputs.items()}
     for result in (np.asarray(jg.compile(graph)(inputs)), run_ort(graph, inputs)):
         np.testing.assert_allclose(result[..., :4], expected[..., :4], rtol=1e-5, atol=1e-3)
@@ -46,10 +46,10 @@ def test_quantized_detector_keeps_its_scores(centre, spread):
     def logits(count, seed):
         """A trained network's scores are mostly background, far below zero."""
         is_score = np.arange(255) % 85 >= 4
-        return {name: np.where(is_score, spread * x + centre, x / 2) for name, x in heads(count, seed).items()}
+        return {name: np.where(is_score, spread * x + centre, x / 2) for name, x in heads(count, seed, 128).items()}
 
     quantized, inputs = (
-        jg.quantize(jg.zoo.load("yolov3_detector", suppress=False), logits(2, seed=0)),
+        jg.quantize(jg.zoo.load("yolov3_detector", size=128, suppress=False), logits(8, seed=0)),
         logits(1, seed=1),
     )
     assert any(node.op.name == "Quantize" for node in quantized.nodes)
