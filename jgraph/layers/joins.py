@@ -14,7 +14,7 @@ from jgraph.frontends.stream import Stream
 from jgraph.ir import Op
 
 
-class Arithmetic(Layer):
+class Combination(Layer):
     """Given one operand, it combines the stream's last tensor with it. Given more, it combines just those.
 
     An operand is a stream, a number or an array. Shapes broadcast.
@@ -34,43 +34,43 @@ class Arithmetic(Layer):
         return site.finish(self.op, first, last)
 
 
-class Add(Arithmetic):
+class Add(Combination):
     """The sum. `Add(a)` adds a branch, number or array to the stream, and `Add(a, b, ...)` sums just those."""
 
     op = ops.Add()
 
 
-class Sub(Arithmetic):
+class Sub(Combination):
     """The first operand less the others, with operands as for `Add`."""
 
     op = ops.Sub()
 
 
-class Mul(Arithmetic):
+class Mul(Combination):
     """The product of each position, with operands as for `Add`."""
 
     op = ops.Mul()
 
 
-class Div(Arithmetic):
+class Div(Combination):
     """The first operand divided by the others, with operands as for `Add`."""
 
     op = ops.Div()
 
 
-class Maximum(Arithmetic):
+class Maximum(Combination):
     """The greatest value at each position, with operands as for `Add`."""
 
     op = ops.Max()
 
 
-class Minimum(Arithmetic):
+class Minimum(Combination):
     """The least value at each position, with operands as for `Add`."""
 
     op = ops.Min()
 
 
-class MatMul(Arithmetic):
+class MatMul(Combination):
     """The matrix product, with operands as for `Add`."""
 
     op = ops.MatMul()

@@ -14,8 +14,8 @@ from jgraph.ir.range_rules import Measured, NotQuantized
 from jgraph.numerics.arrays import Array
 from jgraph.ops.base import check_float, check_indices, widen
 
-# The size that descriptors give as their example for an axis whose size the data decides.
-EXAMPLE_COUNT = 16
+# The example's count of boxes. It is small, so that "the best k of them" is seen to vary with it too.
+_EXAMPLE_COUNT = 2
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class NonMaxSuppression(Op):
         check_float(boxes, scores)
         if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
             raise ValueError("it needs boxes [batch, boxes, 4] and scores [batch, classes, boxes]")
-        return (Descriptor((EXAMPLE_COUNT, 3), np.dtype(np.int64), (UNNAMED, None)),)
+        return (Descriptor((_EXAMPLE_COUNT, 3), np.dtype(np.int64), (UNNAMED, None)),)
 
     def _corners(self, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         first, second = boxes[..., :2], boxes[..., 2:]

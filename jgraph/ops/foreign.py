@@ -14,10 +14,12 @@ from jgraph.ir.descriptor import UNNAMED
 from jgraph.ir.inference import LARGEST_TRACKED_VALUE
 from jgraph.ir.range_rules import NotQuantized
 from jgraph.numerics.arrays import Array
-from jgraph.ops.detection import EXAMPLE_COUNT
 
 if TYPE_CHECKING:
     from onnx import ModelProto, TypeProto
+
+# The example of a size that the data decides. It must be long enough for the layers that follow.
+_EXAMPLE_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,7 @@ def _descriptor(inferred: "TypeProto", declared: "TypeProto", like: Array) -> De
     for shape in stated:
         if len(shape) == rank:
             sizes = [new or old for new, old in zip(shape, sizes)]
-    examples = like.shape if like.ndim == rank else (EXAMPLE_COUNT,) * rank
+    examples = like.shape if like.ndim == rank else (_EXAMPLE_SIZE,) * rank
     if rank > 1 and like.ndim and not inferred.WhichOneof("value"):
         # An op that ONNX does not know most likely keeps the batch.
         examples = (like.shape[0], *examples[1:])

@@ -64,6 +64,7 @@ def test_sizes_after_suppression_follow_the_data():
     model = two_stage_detector()
     graph = from_model(model)
     assert not any("." in name for name in op_names(graph)) and graph.descriptor("found").dims == ("k", 4)
+    assert graph.descriptor("best").dims == ("j",)
     saved, run = to_model(graph), jg.compile(graph)
     onnx.checker.check_model(saved, full_check=True)
     counts = set()

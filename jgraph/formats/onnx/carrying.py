@@ -6,6 +6,7 @@ from onnx import NodeProto, TensorProto, TypeProto, helper
 
 from jgraph import ops
 from jgraph.errors import UnsupportedError
+from jgraph.formats.onnx.opsets import USUAL_OPSET, ir_version_for
 from jgraph.formats.onnx.ordering import all_nodes, domain_of, subgraphs
 from jgraph.formats.onnx.tensors import value_info
 from jgraph.ir import GraphBuilder
@@ -41,9 +42,10 @@ def foreign_op(
     for inner in all_nodes(graph.node):
         inner.domain = domain_of(inner)
     domains = sorted({inner.domain for inner in all_nodes(graph.node)} | ({""} & opsets.keys()))
-    imports = [helper.make_opsetid(domain, opsets.get(domain, 1)) for domain in domains]
+    versions = {"": USUAL_OPSET, **opsets}
+    imports = [helper.make_opsetid(domain, versions.get(domain, 1)) for domain in domains]
     model = helper.make_model(graph, opset_imports=imports)
-    model.ir_version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), 4)
+    model.ir_version = ir_version_for(imports)
     # What is no tensor has no descriptor that could say its type, so the model must.
     inferred = ops.Foreign.of(model).inferred_types([builder.examples[tensor] for tensor in inputs.values()])
     for output, kind in zip(model.graph.output, inferred):

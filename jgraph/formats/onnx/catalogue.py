@@ -8,7 +8,7 @@ from onnx import FunctionProto, NodeProto
 from jgraph.formats import limits
 from jgraph.formats.onnx.ordering import domain_of, subgraphs
 from jgraph.formats.onnx.readers import READERS
-from jgraph.formats.onnx.scope import Reader, Source
+from jgraph.formats.onnx.scope import OnnxNode, Reader
 
 
 class Catalogue:
@@ -21,7 +21,7 @@ class Catalogue:
     def find(self, node: NodeProto) -> Reader | None:
         """A node's reader, or None if jgraph lacks its op."""
         if function := self.function(node):
-            return functools.partial(Source.expand, function=function, defaults=function.attribute_proto)
+            return functools.partial(OnnxNode.expand, function=function, defaults=function.attribute_proto)
         return READERS.get(f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type)
 
     def function(self, node: NodeProto) -> FunctionProto | None:

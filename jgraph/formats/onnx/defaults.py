@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from onnx import ModelProto
 
+from jgraph.formats.onnx.opsets import FREE_INITIALIZERS_IR_VERSION
 from jgraph.formats.onnx.ordering import all_nodes
 from jgraph.formats.onnx.tensors import declared_dims
 from jgraph.ir import Graph
@@ -18,7 +19,6 @@ from jgraph.ir import Graph
 # The key in `graph.metadata` of the weights that the source listed as inputs.
 LISTED_WEIGHTS_KEY = "onnx.listed_weights"
 
-_FIRST_IR_VERSION = 4
 # Which input of each layer is its weight.
 _WEIGHT_INPUTS = {
     **dict.fromkeys(
@@ -54,7 +54,7 @@ def listed_weights(graph: Graph) -> list[str]:
 
 
 def _listed(model: ModelProto) -> dict[str, None]:
-    if model.ir_version < _FIRST_IR_VERSION:
+    if model.ir_version < FREE_INITIALIZERS_IR_VERSION:
         return {}
     initializers = {tensor.name for tensor in model.graph.initializer}
     return dict.fromkeys(value.name for value in model.graph.input if value.name in initializers)
@@ -62,7 +62,9 @@ def _listed(model: ModelProto) -> dict[str, None]:
 
 def _lists_weights(model: ModelProto, listed: dict[str, None]) -> bool:
     transposed = {
-        node.output[0] for node in model.graph.node if node.op_type == "Transpose" and node.input[0] in listed
+        node.output[0]
+        for node in model.graph.node
+        if node.op_type == "Transpose" and not listed.keys().isdisjoint(node.input)
     }
     layers = (node for node in all_nodes(model.graph.node) if node.op_type in _WEIGHT_INPUTS)
     weights = (name for node in layers for name in node.input[_WEIGHT_INPUTS[node.op_type] :][:1])

@@ -11,7 +11,7 @@ from onnx import AttributeProto, GraphProto, TensorProto, helper
 from jgraph import ops
 from jgraph.errors import UnsupportedError
 from jgraph.formats.onnx import opsets
-from jgraph.formats.onnx.opsets import Call, OpsetTooOld
+from jgraph.formats.onnx.opsets import OnnxCall, OpsetTooOld
 from jgraph.formats.onnx.ordering import reads
 from jgraph.formats.onnx.short_names import short_names
 from jgraph.formats.onnx.tensors import fill, value_info
@@ -36,7 +36,7 @@ class Export:
 
     opset: int
     preferred_opset: int
-    write_node: Callable[["Emitter", Node], None]
+    write_node: Callable[["OnnxEmitter", Node], None]
     shortens_names: bool
     namer: Names = field(default_factory=Names)
     raised_by: Node | None = None
@@ -44,7 +44,7 @@ class Export:
 
 
 @dataclass
-class Emitter:
+class OnnxEmitter:
     """Writes `graph` into `proto`.
 
     Attributes:
@@ -98,12 +98,12 @@ class Emitter:
     def add(self, node: Node, op_type: str, *inputs: Operand, **attributes: Any) -> str:
         """Writes a step on the way to a node's outputs, and returns its output."""
         name = self.export.namer.step(node.name, op_type)
-        self._emit(name, Call(op_type, list(inputs), attributes), [name])
+        self._emit(name, OnnxCall(op_type, list(inputs), attributes), [name])
         return name
 
     def finish(self, node: Node, op_type: str, *inputs: Operand, **attributes: Any) -> None:
         """Writes the step that has the node's name and outputs. An op of another domain is "domain.Op"."""
-        call = Call(op_type, list(inputs), attributes)
+        call = OnnxCall(op_type, list(inputs), attributes)
         self._emit(self.node_name(node), call, [self.name(output) for output in node.outputs])
         if self.export.shortens_names and isinstance(node.op, ops.Quantize | ops.Dequantize):
             self.proto.node[-1].ClearField("name")
@@ -135,7 +135,7 @@ class Emitter:
         defined = (*own, *body.constants, *(name for node in body.nodes for name in node.outputs))
         names = {name: self.fresh(name) for name in defined}
         names.update(zip(body.inputs[len(own) :], map(self.name, captured)))
-        inner = Emitter(body, self.export, True, names)
+        inner = OnnxEmitter(body, self.export, True, names)
         inner.emit_graph()
         for name, value in inner.arrays.items():
             fill(inner.proto.initializer.add(), name, value)
@@ -171,7 +171,7 @@ class Emitter:
         descriptor = self.graph.descriptors[tensor]
         return value_info(name, descriptor, with_shape=tensor in self.graph.inputs and not descriptor.ndim)
 
-    def _emit(self, name: str, call: Call, outputs: list[str]) -> None:
+    def _emit(self, name: str, call: OnnxCall, outputs: list[str]) -> None:
         domain, _, op_type = call.op_type.rpartition(".")
         if domain:
             self.export.domains.setdefault(domain, 1)
@@ -202,7 +202,7 @@ class Emitter:
         if (value := self.constant(operand)) is not None:
             return value.astype(np.int64)
         cast = self.fresh(f"{name}/cast")
-        self._emit(cast, Call("Cast", [operand], {"to": TensorProto.INT64}), [cast])
+        self._emit(cast, OnnxCall("Cast", [operand], {"to": TensorProto.INT64}), [cast])
         return cast
 
     def _operand(self, operand: Operand, node_name: str, index: int) -> str:
@@ -211,3 +211,6 @@ class Emitter:
         name = self.fresh(f"{node_name}/input{index}")
         self.arrays[name] = np.asarray(operand)
         return name
+
+
+Emitter = OnnxEmitter

@@ -6,13 +6,13 @@ must exist there. The tables here hold what the schemas do not say.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto
+from onnx import OperatorSetIdProto, TensorProto
 
 from jgraph.ir import Descriptor
 from jgraph.ir.builder import Operand
@@ -21,6 +21,8 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 # The first opset with a scale for each channel. Files are older only for the sake of their source.
 USUAL_OPSET = 13
+# Before this IR version every initializer had to be an input too.
+FREE_INITIALIZERS_IR_VERSION = 4
 # The first opset that has each dtype, where that is after the oldest.
 DTYPE_OPSETS = {
     "bfloat16": 13,
@@ -58,7 +60,7 @@ class OpsetTooOld(Exception):
 
 
 @dataclass
-class Call:
+class OnnxCall:
     """An ONNX node without its names. An attribute of None is left out."""
 
     op_type: str
@@ -67,11 +69,11 @@ class Call:
 
 
 def older_form(
-    call: Call,
+    call: OnnxCall,
     opset: int,
     values: Callable[[Operand], np.ndarray | None],
     describe: Callable[[Operand], Descriptor | None],
-) -> Call:
+) -> OnnxCall:
     """The same node in this opset. `values` gives a constant's values, and `describe` what is known of an input."""
     op_type = call.op_type
     if opset < _FIRST_OPSETS.get(op_type, 0) or (schema := schema_at(op_type, opset)) is None:
@@ -95,7 +97,12 @@ def older_form(
         raise OpsetTooOld
     if opset < _NEGATIVE_AXES_OPSET and inputs:
         _count_axes_from_the_start(op_type, attributes, describe(inputs[0]))
-    return Call(op_type, inputs, attributes)
+    return OnnxCall(op_type, inputs, attributes)
+
+
+def ir_version_for(imports: Sequence[OperatorSetIdProto]) -> int:
+    """The lowest IR version that a model with these opsets can have."""
+    return max(onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True), FREE_INITIALIZERS_IR_VERSION)
 
 
 def is_given(operand: Operand) -> bool:

@@ -18,7 +18,7 @@ from jgraph.formats.onnx.opsets import NEWEST_OPSET, OLDEST_OPSET
 from jgraph.formats.onnx.ordering import needed_nodes, reads
 from jgraph.formats.onnx.properties import with_properties
 from jgraph.formats.onnx.runtime_forms import from_runtime, plain_nodes
-from jgraph.formats.onnx.scope import Loading, Scope, opset_versions
+from jgraph.formats.onnx.scope import Loading, OnnxScope, opset_versions
 from jgraph.formats.onnx.tensors import declared_dims, to_dtype
 from jgraph.formats.onnx.wire import read_model
 from jgraph.ir import Descriptor, Graph, GraphBuilder
@@ -153,7 +153,7 @@ def _build(
     builder = GraphBuilder(proto.graph.name or "graph")
     for name, descriptor in inputs.items():
         limits.check_tensor(name, descriptor)
-    scope = Scope(
+    scope = OnnxScope(
         replace(loading),  # Each attempt may fold as much as the first.
         builder,
         opset_versions(proto.opset_import),

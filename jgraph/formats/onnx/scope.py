@@ -25,7 +25,7 @@ from jgraph.passes.fold_constants import fold_node
 if TYPE_CHECKING:
     from jgraph.formats.onnx.catalogue import Catalogue
 
-Reader = Callable[["Source"], None]
+Reader = Callable[["OnnxNode"], None]
 # An op and its inputs after the first.
 Step = tuple[Op, *tuple[Operand, ...]]
 
@@ -60,13 +60,20 @@ class Loading:
         self.foldable_bytes = limits.FOLDING_ALLOWANCE_BYTES + limits.FOLDING_GROWTH * decoded
 
     def array(self, tensor: TensorProto, data: np.ndarray | None = None) -> np.ndarray:
+        """A tensor's values. The more a file holds, the more may be folded."""
         value = to_array(tensor, self.path, data)
         self.foldable_bytes += limits.FOLDING_GROWTH * value.nbytes
         return value
 
+    def main_initializer(self, tensor: TensorProto) -> np.ndarray:
+        """The values of one of the main graph's initializers, which are decoded only once."""
+        if tensor.name not in self.arrays:
+            self.arrays[tensor.name] = self.array(tensor, self.raw.get(tensor.name))
+        return self.arrays[tensor.name]
+
 
 @dataclass
-class Scope:
+class OnnxScope:
     """ONNX's names, and the builder's tensors that they stand for.
 
     Attributes:
@@ -82,7 +89,7 @@ class Scope:
     loading: Loading
     builder: GraphBuilder
     opsets: Mapping[str, int]
-    parent: "Scope | None" = None
+    parent: "OnnxScope | None" = None
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     prefix: str = ""
     depth: int = 0
@@ -123,7 +130,7 @@ class Scope:
             self.carry(node, name)
 
     def _read_node(self, node: NodeProto, name: str) -> None:
-        source = Source(self, node, name)
+        source = OnnxNode(self, node, name)
         reader = self.loading.catalogue.find(node)
         if reader is None:
             raise source.untraceable("has an op that jgraph lacks")
@@ -142,7 +149,8 @@ class Scope:
         refusal = f"cannot load node {name!r} ({node.op_type}), which jgraph could only carry through unchanged"
         if any(map(self.loading.catalogue.function, all_nodes([node]))):
             raise UnsupportedError(f"{refusal}: it calls one of the model's functions. Inline them with onnx.inliner.")
-        texts, inputs = [], {}
+        texts: list[TensorProto] = []
+        inputs: dict[str, str] = {}
         for source in dict.fromkeys(reads(node)):
             if source in self.initializers and self.initializers[source].data_type == TensorProto.STRING:
                 texts.append(self.initializers[source])
@@ -173,20 +181,18 @@ class Scope:
         if name in self.tensors or not name:
             return self.tensors.get(name, "")
         if name in self.initializers:
-            arrays = {} if self.depth else self.loading.arrays
-            if name not in arrays:
-                arrays[name] = self.loading.array(
-                    self.initializers[name], None if self.depth else self.loading.raw.get(name)
-                )
+            tensor = self.initializers[name]
+            value = self.loading.array(tensor) if self.depth else self.loading.main_initializer(tensor)
             if name in self.loading.defaults and not self.depth:
                 default = ops.InputDefault(name, self.loading.defaults[name])
-                self.tensors[name] = self.builder.add_step(name, default, arrays[name], output=name)
+                self.tensors[name] = self.builder.add_step(name, default, value, output=name)
             else:
-                self.tensors[name] = self.builder.constant(arrays[name], self.new_name(name))
+                self.tensors[name] = self.builder.constant(value, self.new_name(name))
         elif self.parent and self.parent.builder is self.builder:
             return self.parent.tensor(name)
         elif self.parent and isinstance(self.builder, SubgraphBuilder):
-            outer, capture = self.parent.tensor(name), self.builder.capture
+            outer = self.parent.tensor(name)
+            capture = self.builder.capture
             self.tensors[name] = capture(outer) if isinstance(outer, str) else [*map(capture, outer)]
         else:
             raise GraphError(f"the model reads the tensor {name!r}, which nothing in it writes.")
@@ -233,14 +239,15 @@ class Scope:
         if node.name and not self.prefix and node.name not in self._node_names:
             self._node_names.add(node.name)
             return str(node.name)
+        # Old PyTorch exports name no nodes, but their weights say which layer they belong to.
         layers = [name.removesuffix(".weight") for name in node.input[1:2] if name.endswith(".weight")]
         return self.builder.fresh(self.prefix + (node.name or next(iter(layers), "") or node.op_type.lower()))
 
 
-class Source:
+class OnnxNode:
     """One ONNX node, as its reader sees it. The reader takes every attribute, and defines every output that is used."""
 
-    def __init__(self, scope: Scope, node: NodeProto, name: str) -> None:
+    def __init__(self, scope: OnnxScope, node: NodeProto, name: str) -> None:
         self.scope = scope
         self.builder = scope.builder
         self.node = node
@@ -331,7 +338,7 @@ class Source:
         """Reads a function's body in place of the node."""
         scope = self.scope
         wanted = {name: index for index, name in enumerate(function.output) if self.uses(index)}
-        inner = Scope(
+        inner = OnnxScope(
             scope.loading,
             self.builder,
             {**scope.opsets, **opset_versions(function.opset_import)},

@@ -12,16 +12,13 @@ from jgraph.formats.files import PathLike, user_path
 from jgraph.formats.onnx import opsets, storage
 from jgraph.formats.onnx.carrying import is_container
 from jgraph.formats.onnx.defaults import listed_weights
-from jgraph.formats.onnx.emitter import Emitter, Export
+from jgraph.formats.onnx.emitter import Export, OnnxEmitter
 from jgraph.formats.onnx.properties import PRODUCER, set_properties, source_opset
 from jgraph.formats.onnx.tensors import fill, value_info
 from jgraph.formats.onnx.writers import can_write, write_node
 from jgraph.ir import Graph, Node
 from jgraph.passes.layout import to_layout
 from jgraph.targets import Target, target_for_file
-
-# Before this version every initializer had to be an input too.
-_OLDEST_IR_VERSION = 4
 
 
 def write(graph: Graph, path: PathLike, target: Target | str | None = None, *, opset: int | None = None) -> None:
@@ -65,7 +62,7 @@ def _export(
     versions = {"": emitter.opset, **emitter.export.domains}
     model = ModelProto(producer_name=PRODUCER, graph=emitter.proto)
     model.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in versions.items())
-    model.ir_version = max(helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True), _OLDEST_IR_VERSION)
+    model.ir_version = opsets.ir_version_for(model.opset_import)
     # The emitter has listed the inputs that have defaults, which go last.
     del model.graph.input[:]
     model.graph.input.extend(
@@ -90,7 +87,7 @@ def _legalized(graph: Graph, target: Target) -> Graph:
     return graph
 
 
-def _emit(graph: Graph, chosen: int | None, source: int, shortens_names: bool) -> Emitter:
+def _emit(graph: Graph, chosen: int | None, source: int, shortens_names: bool) -> OnnxEmitter:
     """The graph in the chosen opset, or else in the lowest that has a form for every node."""
     dtypes = {descriptor.dtype for part in _with_subgraphs(graph) for descriptor in part.descriptors.values()}
     by_dtype = {dtype.name: opsets.DTYPE_OPSETS.get(dtype.name, 0) for dtype in dtypes}
@@ -100,7 +97,7 @@ def _emit(graph: Graph, chosen: int | None, source: int, shortens_names: bool) -
     lowest = opsets.USUAL_OPSET if is_quantized else min(opsets.USUAL_OPSET, source)
     opset = max(int(chosen or lowest), by_dtype[newest_dtype])
     while True:
-        emitter = Emitter(graph, Export(opset, chosen or source, write_node, shortens_names))
+        emitter = OnnxEmitter(graph, Export(opset, chosen or source, write_node, shortens_names))
         emitter.emit_graph()
         if emitter.opset == opset:
             break

@@ -5,14 +5,14 @@ from onnx import TensorProto, helper
 
 from jgraph import ops
 from jgraph.formats.onnx.readers.table import integers, reads
-from jgraph.formats.onnx.scope import Source, Step
+from jgraph.formats.onnx.scope import OnnxNode, Step
 
 ML = "ai.onnx.ml."
 _NORMS = {"MAX": ops.ReduceMax, "L1": ops.ReduceL1, "L2": ops.ReduceL2}
 
 
 @reads(ML + "Scaler")
-def _scaler(n: Source) -> None:
+def _scaler(n: OnnxNode) -> None:
     offset, scale = (np.array(n.take(name, [neutral]), np.float32) for name, neutral in (("offset", 0), ("scale", 1)))
     if n.descriptor(0).dtype == np.float64:
         # Doubles stay doubles until their offset is gone, which may be far larger than their spread.
@@ -23,7 +23,7 @@ def _scaler(n: Source) -> None:
 
 
 @reads(ML + "Normalizer")
-def _normalizer(n: Source) -> None:
+def _normalizer(n: OnnxNode) -> None:
     x = _as_float(n)
     norm = n.add(_NORMS[n.take("norm", "MAX")]((-1,)), x)
     # A row of zeros stays as it is.
@@ -31,14 +31,14 @@ def _normalizer(n: Source) -> None:
 
 
 @reads(ML + "ArrayFeatureExtractor")
-def _array_feature_extractor(n: Source) -> None:
+def _array_feature_extractor(n: OnnxNode) -> None:
     """Takes along the last axis. A vector becomes a matrix of one row."""
     x = n.add(ops.Unsqueeze((0,)), n.inputs[0]) if n.descriptor(0).ndim == 1 else n.inputs[0]
     n.finish(ops.Gather(-1), x, n.add(ops.Reshape(), n.inputs[1], integers([-1])))
 
 
 @reads(ML + "LinearRegressor")
-def _linear_regressor(n: Source) -> None:
+def _linear_regressor(n: OnnxNode) -> None:
     targets, transform = n.take("targets", 1), n.take("post_transform", "NONE")
     if transform != "NONE":
         raise n.untraceable(f"has the transform {transform}")
@@ -46,7 +46,7 @@ def _linear_regressor(n: Source) -> None:
 
 
 @reads(ML + "LinearClassifier")
-def _linear_classifier(n: Source) -> None:
+def _linear_classifier(n: OnnxNode) -> None:
     numbers, texts = n.take("classlabels_ints"), n.take("classlabels_strings")
     count, transform = len(numbers or texts), n.take("post_transform", "NONE")
     n.take("multi_class")
@@ -66,7 +66,7 @@ def _linear_classifier(n: Source) -> None:
         n.scope.carry(helper.make_node("Gather", [labels.name, best], n.outputs[:1]), n.builder.step(n.name, "Gather"))
 
 
-def _linear_inputs(n: Source, count: int) -> tuple[str, np.ndarray, np.ndarray]:
+def _linear_inputs(n: OnnxNode, count: int) -> tuple[str, np.ndarray, np.ndarray]:
     """The samples as a matrix, the weights with a row for each score, and the bias."""
     x = _as_float(n)
     if n.descriptor(0).ndim == 1:
@@ -75,5 +75,5 @@ def _linear_inputs(n: Source, count: int) -> tuple[str, np.ndarray, np.ndarray]:
     return x, weight, np.array(n.take("intercepts", [0] * count), np.float32)
 
 
-def _as_float(n: Source) -> str:
+def _as_float(n: OnnxNode) -> str:
     return n.inputs[0] if n.descriptor(0).dtype == np.float32 else n.add(ops.Cast("float32"), n.inputs[0])

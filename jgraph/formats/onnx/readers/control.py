@@ -8,13 +8,13 @@ from onnx import GraphProto
 
 from jgraph import ops
 from jgraph.formats.onnx.readers.table import reads
-from jgraph.formats.onnx.scope import Scope, Source
+from jgraph.formats.onnx.scope import OnnxNode, OnnxScope
 from jgraph.ir import Descriptor, GraphBuilder, Op
 from jgraph.ir.subgraphs import SubgraphBuilder, close
 
 
 @reads("If")
-def _if(n: Source) -> None:
+def _if(n: OnnxNode) -> None:
     branches = [n.take("then_branch"), n.take("else_branch")]
     if (condition := n.constant(0)) is not None:
         _inline(n, branches[0] if condition.item() else branches[1])
@@ -24,7 +24,7 @@ def _if(n: Source) -> None:
 
 
 @reads("Scan")
-def _scan(n: Source) -> None:
+def _scan(n: OnnxNode) -> None:
     if n.opset < 9:
         raise n.unsupported("has the batch axis of opset 8")
     count = n.take("num_scan_inputs")
@@ -37,7 +37,7 @@ def _scan(n: Source) -> None:
 
 
 @reads("Loop")
-def _loop(n: Source) -> None:
+def _loop(n: OnnxNode) -> None:
     if not all(isinstance(tensor, str) for tensor in n.inputs):
         raise n.untraceable("has a sequence as its state")
     states = [n.builder.descriptors.get(name) for name in n.inputs[2:]]
@@ -48,7 +48,7 @@ def _loop(n: Source) -> None:
 
 
 @reads("Shape", "Size")
-def _shape(n: Source) -> None:
+def _shape(n: OnnxNode) -> None:
     """The shape of a captured tensor is taken outside, so that a subgraph that computes sizes needs no data."""
     op = n.op(getattr(ops, n.node.op_type))
     x = n.inputs[0]
@@ -65,7 +65,9 @@ def _add_outermost(builder: GraphBuilder, op: Op, tensor: str, name: str) -> str
     return builder.add(op, tensor, name=name, output=name)
 
 
-def _read_body(n: Source, graph: GraphProto, inputs: Sequence[Descriptor | None]) -> tuple[SubgraphBuilder, list[str]]:
+def _read_body(
+    n: OnnxNode, graph: GraphProto, inputs: Sequence[Descriptor | None]
+) -> tuple[SubgraphBuilder, list[str]]:
     builder = SubgraphBuilder(n.builder, graph.name or "body")
     scope = _inner_scope(n, graph, builder=builder)
     scope.tensors = {v.name: builder.parameter(v.name, kind) for v, kind in zip(graph.input, inputs, strict=True)}
@@ -75,7 +77,7 @@ def _read_body(n: Source, graph: GraphProto, inputs: Sequence[Descriptor | None]
     return builder, outputs
 
 
-def _inline(n: Source, branch: GraphProto) -> None:
+def _inline(n: OnnxNode, branch: GraphProto) -> None:
     scope = _inner_scope(n, branch, builder=n.builder, prefix=f"{n.name}/")
     outputs = [value.name for value in branch.output]
     scope.renamed = {inner: n.scope.new_name(outer) for inner, outer in zip(outputs, n.outputs, strict=True)}
@@ -83,10 +85,12 @@ def _inline(n: Source, branch: GraphProto) -> None:
         n.give(tensor, index)
 
 
-def _inner_scope(n: Source, graph: GraphProto, builder: GraphBuilder, prefix: str = "") -> Scope:
+def _inner_scope(n: OnnxNode, graph: GraphProto, builder: GraphBuilder, prefix: str = "") -> OnnxScope:
     outer = n.scope
     initializers = {tensor.name: tensor for tensor in graph.initializer}
-    return Scope(outer.loading, builder, outer.opsets, outer, outer.attributes, prefix, outer.depth + 1, initializers)
+    return OnnxScope(
+        outer.loading, builder, outer.opsets, outer, outer.attributes, prefix, outer.depth + 1, initializers
+    )
 
 
 def _without_axis(whole: Descriptor, axis: int) -> Descriptor:

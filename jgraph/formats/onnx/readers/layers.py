@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from jgraph import ops
 from jgraph.formats.onnx.readers.table import integers, like_input, read_as_function, reads
-from jgraph.formats.onnx.scope import Source, Step
+from jgraph.formats.onnx.scope import OnnxNode, Step
 from jgraph.ir.builder import Operand
 
 
 @reads("Gemm")
-def read_gemm(n: Source, after: Sequence[Step] = ()) -> None:
+def read_gemm(n: OnnxNode, after: Sequence[Step] = ()) -> None:
     """`alpha * a @ b + beta * bias`, then the steps `after`. A factor goes into the constant that it scales, if any."""
     if n.opset >= 29 and n.descriptor(0).ndim != 2:
         read_as_function(n)
@@ -34,7 +34,7 @@ def read_gemm(n: Source, after: Sequence[Step] = ()) -> None:
 
 
 @reads("Clip")
-def _clip(n: Source) -> None:
+def _clip(n: OnnxNode) -> None:
     bounds = {"min": 1, "max": 2}
     fixed = {name: value.item() for name, index in bounds.items() if (value := n.constant(index)) is not None}
     if len(fixed) == sum(map(bool, n.inputs[1:])):
@@ -44,11 +44,11 @@ def _clip(n: Source) -> None:
 
 
 @reads("Softmax", "LogSoftmax", "Hardmax")
-def _softmax(n: Source) -> None:
+def _softmax(n: OnnxNode) -> None:
     n.chain(n.inputs[0], softmax_steps(n, n.node.op_type, n.inputs[0], n.opset))
 
 
-def softmax_steps(n: Source, name: str, x: str, opset: int) -> list[Step]:
+def softmax_steps(n: OnnxNode, name: str, x: str, opset: int) -> list[Step]:
     """Before opset 13 the op takes all axes from `axis` on as one."""
     op_type, axis = getattr(ops, name), n.take("axis", 1 if opset < 13 else -1)
     descriptor = n.builder.descriptors.get(x)
@@ -58,7 +58,7 @@ def softmax_steps(n: Source, name: str, x: str, opset: int) -> list[Step]:
 
 
 @reads("BatchNormalization")
-def _batch_normalization(n: Source) -> None:
+def _batch_normalization(n: OnnxNode) -> None:
     if n.take("training_mode") or any(map(n.uses, range(1, 5))):
         raise n.unsupported("is in training mode; export the model for inference")
     x, scale, bias, mean, variance = n.inputs
@@ -70,7 +70,7 @@ def _batch_normalization(n: Source) -> None:
 
 
 @reads("LayerNormalization")
-def _layer_normalization(n: Source) -> None:
+def _layer_normalization(n: OnnxNode) -> None:
     if n.uses(1) or n.uses(2):
         read_as_function(n)
     else:
@@ -78,7 +78,7 @@ def _layer_normalization(n: Source) -> None:
 
 
 @reads("GroupNormalization")
-def _group_normalization(n: Source) -> None:
+def _group_normalization(n: OnnxNode) -> None:
     x, *parameters = n.inputs
     if n.opset < 21:
         # The scale and bias were per group.
@@ -89,7 +89,7 @@ def _group_normalization(n: Source) -> None:
 
 
 @reads("MaxPool")
-def _max_pool(n: Source) -> None:
+def _max_pool(n: OnnxNode) -> None:
     if n.uses(1) and n.take("storage_order"):
         raise n.untraceable("counts positions column by column")
     op = n.op(ops.MaxPool)
@@ -99,14 +99,14 @@ def _max_pool(n: Source) -> None:
 
 
 @reads("GlobalLpPool")
-def _global_lp_pool(n: Source) -> None:
+def _global_lp_pool(n: OnnxNode) -> None:
     p, spatial = n.take("p", 2), tuple(range(2, n.descriptor(0).ndim))
     powers: list[Step] = [(ops.Abs(),), (ops.Pow(), like_input(n, p))]
     n.chain(n.inputs[0], [*powers, (ops.ReduceSum(spatial),), (ops.Pow(), like_input(n, 1 / p))])
 
 
 @reads("RNN", "GRU", "LSTM")
-def _recurrent(n: Source) -> None:
+def _recurrent(n: OnnxNode) -> None:
     batch_first = n.take("layout")
     hidden_size = n.take("hidden_size") or n.descriptor(2).shape[-1]
     op = n.op(getattr(ops, n.node.op_type), hidden_size=hidden_size)

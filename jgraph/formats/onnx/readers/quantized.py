@@ -8,7 +8,7 @@ from onnx import TensorProto
 from jgraph import ops
 from jgraph.formats.onnx.readers.layers import softmax_steps
 from jgraph.formats.onnx.readers.table import integers, reads
-from jgraph.formats.onnx.scope import Source, Step
+from jgraph.formats.onnx.scope import OnnxNode, Step
 from jgraph.formats.onnx.tensors import to_dtype
 from jgraph.formats.packing import unpack
 from jgraph.ir.builder import Operand
@@ -17,7 +17,7 @@ MS = "com.microsoft."
 
 
 @reads("QuantizeLinear", MS + "QuantizeLinear")
-def _quantize(n: Source) -> None:
+def _quantize(n: OnnxNode) -> None:
     n.take("precision")
     dtype = to_dtype(n.take("output_dtype") or TensorProto.UINT8)
     # Integers always saturate, whatever the attribute says.
@@ -28,7 +28,7 @@ def _quantize(n: Source) -> None:
 
 
 @reads("DequantizeLinear", MS + "DequantizeLinear")
-def _dequantize(n: Source) -> None:
+def _dequantize(n: OnnxNode) -> None:
     parameters = _parameters(n, n.inputs[1], n.input(2), None if n.input(2) else n.descriptor(0).dtype)
     steps: list[Step] = [(n.op(ops.Dequantize), *parameters)]
     if (code := n.take("output_dtype")) and to_dtype(code) != n.descriptor(1).dtype:
@@ -37,23 +37,23 @@ def _dequantize(n: Source) -> None:
 
 
 @reads("DynamicQuantizeLinear")
-def _dynamic_quantize(n: Source) -> None:
+def _dynamic_quantize(n: OnnxNode) -> None:
     n.finish(ops.DynamicQuantize(), *n.inputs)
 
 
 @reads("QLinearConv")
-def _conv(n: Source) -> None:
+def _conv(n: OnnxNode) -> None:
     step = (n.op(ops.Conv), _real(n, 3, axis=0), _bias(n, n.input(8), n.inputs[1], n.inputs[4]))
     _requantize(n, _real(n, 0), [step], 6)
 
 
 @reads("QLinearMatMul")
-def _matmul(n: Source) -> None:
+def _matmul(n: OnnxNode) -> None:
     _requantize(n, _real(n, 0, axis=-2), [(ops.MatMul(), _real(n, 3, axis=-1))], 6)
 
 
 @reads(MS + "QGemm")
-def _gemm(n: Source) -> None:
+def _gemm(n: OnnxNode) -> None:
     transposed, alpha = n.take("transB", 0), n.take("alpha", 1.0)
     a, bias = _real(n, 0), _bias(n, n.input(6), n.inputs[1], n.inputs[4])
     steps: list[Step] = [(ops.Transpose((1, 0)),)] if n.take("transA") else []
@@ -62,46 +62,46 @@ def _gemm(n: Source) -> None:
 
 
 @reads(MS + "QLinearAdd", MS + "QLinearMul")
-def _binary(n: Source) -> None:
+def _binary(n: OnnxNode) -> None:
     _requantize(n, _real(n, 0), [(_float_op(n)(), _real(n, 3))], 6)
 
 
 @reads(MS + "QLinearSigmoid", MS + "QLinearLeakyRelu", MS + "QLinearAveragePool", MS + "QLinearGlobalAveragePool")
-def _unary(n: Source) -> None:
+def _unary(n: OnnxNode) -> None:
     layout = {"layout": "channels_last"} if n.take("channels_last") else {}
     _requantize(n, _real(n, 0), [(n.op(_float_op(n), **layout),)], 3)
 
 
 @reads(MS + "QLinearSoftmax")
-def _softmax(n: Source) -> None:
+def _softmax(n: OnnxNode) -> None:
     x = _real(n, 0)
     _requantize(n, x, softmax_steps(n, "Softmax", x, n.take("opset")), 3)
 
 
 @reads(MS + "QLinearConcat")
-def _concat(n: Source) -> None:
+def _concat(n: OnnxNode) -> None:
     first, *rest = (_real(n, index) for index in range(2, len(n.inputs), 3))
     _requantize(n, first, [(n.op(ops.Concat), *rest)], 0, like=2)
 
 
 @reads(MS + "QLinearWhere")
-def _where(n: Source) -> None:
+def _where(n: OnnxNode) -> None:
     _requantize(n, n.inputs[0], [(ops.Where(), _real(n, 1), _real(n, 4))], 7, like=1)
 
 
 @reads(MS + "DynamicQuantizeMatMul")
-def _dynamic_matmul(n: Source) -> None:
+def _dynamic_matmul(n: OnnxNode) -> None:
     _dense(n, _dynamically_quantized(n, n.inputs[0]), _real(n, 1, axis=-1), n.input(4))
 
 
 @reads(MS + "MatMulIntegerToFloat")
-def _matmul_to_float(n: Source) -> None:
+def _matmul_to_float(n: OnnxNode) -> None:
     a = dequantized(n, n.inputs[0], n.inputs[2], n.input(4))
     _dense(n, a, dequantized(n, n.inputs[1], n.inputs[3], n.input(5), axis=-1), n.input(6))
 
 
 @reads(MS + "DynamicQuantizeLSTM")
-def _dynamic_lstm(n: Source) -> None:
+def _dynamic_lstm(n: OnnxNode) -> None:
     """Keeps the weights' codes. The activations, which ONNX Runtime would quantize at each step, stay in float."""
 
     def weight(index: int, scale_index: int) -> str:
@@ -115,7 +115,7 @@ def _dynamic_lstm(n: Source) -> None:
 
 
 @reads(MS + "MatMulNBits")
-def _matmul_n_bits(n: Source) -> None:
+def _matmul_n_bits(n: OnnxNode) -> None:
     rows, columns, bits, block_size = n.take("K"), n.take("N"), n.take("bits", 4), n.take("block_size")
     n.take("accuracy_level")
     packed, scales, zero_points = (n.constant(index) for index in (1, 2, 3))
@@ -133,7 +133,7 @@ def _matmul_n_bits(n: Source) -> None:
 
 
 @reads(MS + "GatherBlockQuantized")
-def _gather_blocks(n: Source) -> None:
+def _gather_blocks(n: OnnxNode) -> None:
     """Rows of a table that is quantized in blocks. A uint8 table may hold two or four codes in each byte."""
     bits, axis, block_size = n.take("bits", 4), n.take("quantize_axis", 1), n.take("block_size", 128)
     codes, scale = n.known(0, "table"), n.known(2, "scales")
@@ -151,7 +151,7 @@ def _gather_blocks(n: Source) -> None:
     n.finish(ops.Gather(n.take("gather_axis", 0)), table, n.inputs[1])
 
 
-def dequantized(n: Source, codes: str, scale: str, zero_point: str, axis: int = 1) -> str:
+def dequantized(n: OnnxNode, codes: str, scale: str, zero_point: str, axis: int = 1) -> str:
     """The real values of codes. Nodes that read the same codes share one Dequantize."""
     key = (codes, scale, zero_point, axis)
     if key not in n.scope.shared:
@@ -161,24 +161,24 @@ def dequantized(n: Source, codes: str, scale: str, zero_point: str, axis: int = 
     return n.scope.shared[key]
 
 
-def _real(n: Source, index: int, axis: int = 1) -> str:
+def _real(n: OnnxNode, index: int, axis: int = 1) -> str:
     """The real values of the input at `index`, which its scale and zero point follow."""
     return dequantized(n, n.inputs[index], n.inputs[index + 1], n.input(index + 2), axis)
 
 
-def _bias(n: Source, codes: str, input_scale: str, weight_scale: str) -> str:
+def _bias(n: OnnxNode, codes: str, input_scale: str, weight_scale: str) -> str:
     return codes and dequantized(n, codes, n.add(ops.Mul(), input_scale, weight_scale), "", axis=-1)
 
 
-def _dynamically_quantized(n: Source, x: str) -> str:
+def _dynamically_quantized(n: OnnxNode, x: str) -> str:
     return n.add(ops.Dequantize(), *n.add_all(ops.DynamicQuantize(), x, count=3))
 
 
-def _dense(n: Source, x: str, weight: str, bias: str) -> None:
+def _dense(n: OnnxNode, x: str, weight: str, bias: str) -> None:
     n.chain(x, [(ops.MatMul(), weight), (ops.Add(), bias)] if bias else [(ops.MatMul(), weight)])
 
 
-def _requantize(n: Source, x: str, steps: Sequence[Step], index: int, like: int = 0) -> None:
+def _requantize(n: OnnxNode, x: str, steps: Sequence[Step], index: int, like: int = 0) -> None:
     """Applies the steps, then quantizes with the scale and zero point at `index` if there are any.
 
     Without a zero point, the codes have the dtype of input `like`.
@@ -189,11 +189,11 @@ def _requantize(n: Source, x: str, steps: Sequence[Step], index: int, like: int 
     n.chain(x, steps)
 
 
-def _float_op(n: Source) -> type:
+def _float_op(n: OnnxNode) -> type:
     return getattr(ops, n.node.op_type.removeprefix("QLinear"))
 
 
-def _parameters(n: Source, scale: str, zero_point: str, dtype: np.dtype | None) -> list[Operand]:
+def _parameters(n: OnnxNode, scale: str, zero_point: str, dtype: np.dtype | None) -> list[Operand]:
     """A scale and a zero point of one shape, as scalars if they are single values. `dtype` is for a missing one."""
     descriptors = n.builder.descriptors
 

@@ -5,41 +5,41 @@ import numpy as np
 from jgraph import ops
 from jgraph.formats import limits
 from jgraph.formats.onnx.readers.table import integers, reads
-from jgraph.formats.onnx.scope import Source
+from jgraph.formats.onnx.scope import OnnxNode
 
 
 @reads("SequenceConstruct", "SequenceEmpty")
-def _construct(n: Source) -> None:
+def _construct(n: OnnxNode) -> None:
     n.take("dtype")
     n.give(list(n.inputs))
 
 
 @reads("SequenceAt")
-def _at(n: Source) -> None:
+def _at(n: OnnxNode) -> None:
     n.give(n.inputs[0][_position(n, 1)])
 
 
 @reads("SequenceLength")
-def _length(n: Source) -> None:
+def _length(n: OnnxNode) -> None:
     n.give(integers(len(n.inputs[0])))
 
 
 @reads("SequenceInsert")
-def _insert(n: Source) -> None:
+def _insert(n: OnnxNode) -> None:
     items = list(n.inputs[0])
     items.insert(_position(n, 2) if n.input(2) else len(items), n.inputs[1])
     n.give(items)
 
 
 @reads("SequenceErase")
-def _erase(n: Source) -> None:
+def _erase(n: OnnxNode) -> None:
     items = list(n.inputs[0])
     del items[_position(n, 1) if n.input(1) else -1]
     n.give(items)
 
 
 @reads("ConcatFromSequence")
-def _concat(n: Source) -> None:
+def _concat(n: OnnxNode) -> None:
     axis, items = n.take("axis"), n.inputs[0]
     if n.take("new_axis"):
         items = [n.add(n.op(ops.Unsqueeze, axes=[axis]), item) for item in items]
@@ -47,7 +47,7 @@ def _concat(n: Source) -> None:
 
 
 @reads("SplitToSequence")
-def _split(n: Source) -> None:
+def _split(n: OnnxNode) -> None:
     axis, keepdims = n.take("axis", 0), n.take("keepdims", 1)
     sizes: str | np.ndarray
     if n.input(1) and n.descriptor(1).ndim:
@@ -62,7 +62,7 @@ def _split(n: Source) -> None:
     n.give(items if keepdims or n.input(1) else [n.add(ops.Squeeze((axis,)), item) for item in items])
 
 
-def _position(n: Source, index: int) -> int:
+def _position(n: OnnxNode, index: int) -> int:
     if (position := n.constant(index)) is None:
         raise n.untraceable("takes a position that may vary")
     return int(position.item())

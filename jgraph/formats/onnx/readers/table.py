@@ -7,7 +7,7 @@ import onnx
 from onnx import FunctionProto, TypeProto, helper
 
 from jgraph import ops
-from jgraph.formats.onnx.scope import Reader, Source
+from jgraph.formats.onnx.scope import OnnxNode, Reader
 from jgraph.formats.onnx.tensors import value_info
 
 # Ops that ONNX defines as functions of others, and that are read as those.
@@ -29,12 +29,12 @@ EXPANDED = (
 )
 
 
-def read_regular(n: Source) -> None:
+def read_regular(n: OnnxNode) -> None:
     """Reads a node whose op has the same name, inputs and attributes in jgraph."""
     n.finish(n.op(getattr(ops, n.node.op_type)), *n.inputs)
 
 
-def read_as_function(n: Source) -> None:
+def read_as_function(n: OnnxNode) -> None:
     """Reads the function that defines an op in ONNX's specification."""
     name = n.node.op_type
     schema = onnx.defs.get_schema(name, n.opset) if onnx.defs.has(name, n.opset) else onnx.defs.get_schema(name)
@@ -76,6 +76,6 @@ def integers(values: object) -> np.ndarray:
     return np.array(values, np.int64)
 
 
-def like_input(n: Source, value: object) -> np.ndarray:
+def like_input(n: OnnxNode, value: object) -> np.ndarray:
     """A constant of the first input's dtype."""
     return np.array(value, n.descriptor(0).dtype)

@@ -5,13 +5,13 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.formats.onnx.readers.table import integers, like_input, reads
-from jgraph.formats.onnx.scope import Source, Step
+from jgraph.formats.onnx.scope import OnnxNode, Step
 from jgraph.formats.onnx.tensors import to_dtype
 from jgraph.numerics.arrays import is_float
 
 
 @reads("Constant")
-def _constant(n: Source) -> None:
+def _constant(n: OnnxNode) -> None:
     (key,) = n.attributes
     if key in ("sparse_value", "value_string", "value_strings"):
         raise n.untraceable(f"holds a {key.replace('_', ' ')}")
@@ -19,12 +19,12 @@ def _constant(n: Source) -> None:
 
 
 @reads("ConstantOfShape")
-def _constant_of_shape(n: Source) -> None:
+def _constant_of_shape(n: OnnxNode) -> None:
     n.finish(ops.Expand(), n.take("value", np.zeros(1, np.float32)).reshape(()), n.inputs[0])
 
 
 @reads("EyeLike")
-def _eye_like(n: Source) -> None:
+def _eye_like(n: OnnxNode) -> None:
     dtype = to_dtype(n.take("dtype")) if "dtype" in n.attributes else n.descriptor(0).dtype
     diagonal = integers(n.take("k", 0))
     ones = n.add(ops.Expand(), np.ones((), np.float32), n.add(ops.Shape(), n.inputs[0]))
@@ -33,12 +33,12 @@ def _eye_like(n: Source) -> None:
 
 
 @reads("Identity")
-def _identity(n: Source) -> None:
+def _identity(n: OnnxNode) -> None:
     n.give(n.inputs[0])
 
 
 @reads("Dropout")
-def _dropout(n: Source) -> None:
+def _dropout(n: OnnxNode) -> None:
     if n.input(2) and n.known(2, "training mode") and (not n.input(1) or n.known(1, "ratio")):
         raise n.unsupported("is in training mode; export the model for inference")
     n.take("ratio")
@@ -50,7 +50,7 @@ def _dropout(n: Source) -> None:
 
 
 @reads("Cast", "CastLike")
-def _cast(n: Source) -> None:
+def _cast(n: OnnxNode) -> None:
     dtype = n.descriptor(1).dtype if n.node.op_type == "CastLike" else to_dtype(n.take("to"))
     if dtype.hasobject:
         raise n.untraceable("makes strings")
@@ -68,13 +68,13 @@ def _cast(n: Source) -> None:
 
 
 @reads("Transpose")
-def _transpose(n: Source) -> None:
+def _transpose(n: OnnxNode) -> None:
     perm = n.take("perm") if "perm" in n.attributes else list(range(n.descriptor(0).ndim))[::-1]
     n.finish(n.op(ops.Transpose, perm=perm), n.inputs[0])
 
 
 @reads("Squeeze", "Unsqueeze", *(name for name in ops.__all__ if name.startswith("Reduce")))
-def _with_axes(n: Source) -> None:
+def _with_axes(n: OnnxNode) -> None:
     axes = n.known(1, "axes").reshape(-1).tolist() if n.input(1) else n.take("axes")
     if n.take("noop_with_empty_axes") or n.node.op_type == "Unsqueeze":
         axes = axes or ()
@@ -84,41 +84,41 @@ def _with_axes(n: Source) -> None:
 
 
 @reads("CumSum", "CumProd")
-def _cumulative(n: Source) -> None:
+def _cumulative(n: OnnxNode) -> None:
     n.finish(n.op(getattr(ops, n.node.op_type), axis=n.known(1, "axis").item()), n.inputs[0])
 
 
 @reads("DFT")
-def _dft(n: Source) -> None:
+def _dft(n: OnnxNode) -> None:
     axis = n.known(2, "axis").item() if n.input(2) else n.take("axis", 1 if n.opset < 20 else -2)
     n.finish(n.op(ops.DFT, axis=axis), *n.inputs[:2])
 
 
 @reads("Slice")
-def _slice(n: Source) -> None:
+def _slice(n: OnnxNode) -> None:
     old = [integers(n.take(name)) for name in ("starts", "ends", "axes") if name in n.attributes]
     n.finish(ops.Slice(), *n.inputs, *old)
 
 
 @reads("Split")
-def _split(n: Source) -> None:
+def _split(n: OnnxNode) -> None:
     sizes = integers(n.take("split")) if "split" in n.attributes else n.input(1)
     equal_parts = isinstance(sizes, str) and not sizes
     n.finish(n.op(ops.Split, num_outputs=len(n.outputs) if equal_parts else 0), n.inputs[0], sizes)
 
 
 @reads("TopK")
-def _top_k(n: Source) -> None:
+def _top_k(n: OnnxNode) -> None:
     n.finish(n.op(ops.TopK), n.inputs[0], n.input(1) or integers([n.take("k")]))
 
 
 @reads("Scatter")
-def _scatter(n: Source) -> None:
+def _scatter(n: OnnxNode) -> None:
     n.finish(n.op(ops.ScatterElements), *n.inputs)
 
 
 @reads("Pad")
-def _pad(n: Source) -> None:
+def _pad(n: OnnxNode) -> None:
     op = n.op(ops.Pad)
     if n.opset < 11:
         pads, number = integers(n.take("pads")), n.take("value", 0)
@@ -130,7 +130,7 @@ def _pad(n: Source) -> None:
 
 
 @reads("Resize", "Upsample")
-def _resize(n: Source) -> None:
+def _resize(n: OnnxNode) -> None:
     if n.node.op_type == "Resize" and n.opset >= 11:
         # An empty tensor stands for an input that is left out.
         is_empty = [(value := n.constant(index)) is not None and not value.size for index in range(4)]
@@ -150,18 +150,18 @@ def _resize(n: Source) -> None:
 
 
 @reads("GridSample")
-def _grid_sample(n: Source) -> None:
+def _grid_sample(n: OnnxNode) -> None:
     n.finish(n.op(ops.GridSample, mode=n.take("mode", "linear").removeprefix("bi")), *n.inputs)
 
 
 @reads("RoiAlign")
-def _roi_align(n: Source) -> None:
+def _roi_align(n: OnnxNode) -> None:
     older = {"coordinate_transformation_mode": "output_half_pixel"} if n.opset < 16 else {}
     n.finish(n.op(ops.RoiAlign, **older), *n.inputs)
 
 
 @reads("Sum", "Mean")
-def _sum(n: Source) -> None:
+def _sum(n: OnnxNode) -> None:
     steps: list[Step] = [(ops.Add(), tensor) for tensor in n.inputs[1:]]
     if n.node.op_type == "Mean":
         steps.append((ops.Div(), like_input(n, len(n.inputs))))

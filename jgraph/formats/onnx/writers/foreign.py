@@ -7,7 +7,7 @@ from onnx import GraphProto, ModelProto, helper
 
 from jgraph import ops
 from jgraph.errors import UnsupportedError
-from jgraph.formats.onnx.emitter import Emitter
+from jgraph.formats.onnx.emitter import OnnxEmitter
 from jgraph.formats.onnx.opsets import schema_at
 from jgraph.formats.onnx.ordering import all_nodes, subgraphs
 from jgraph.formats.onnx.writers.table import writes
@@ -16,7 +16,7 @@ from jgraph.ir.descriptor import UNNAMED
 
 
 @writes(ops.InputDefault)
-def _input_default(e: Emitter, node: Node, op: ops.InputDefault) -> None:
+def _input_default(e: OnnxEmitter, node: Node, op: ops.InputDefault) -> None:
     value = e.graph.constants[node.inputs[0]]
     dims = op.dims and [None if dim == UNNAMED else dim for dim in op.dims]
     e.proto.input.append(
@@ -30,7 +30,7 @@ def _input_default(e: Emitter, node: Node, op: ops.InputDefault) -> None:
 
 
 @writes(ops.Foreign)
-def _foreign(e: Emitter, node: Node, op: ops.Foreign) -> None:
+def _foreign(e: OnnxEmitter, node: Node, op: ops.Foreign) -> None:
     model = _in_opset(e, node, op.to_model())
     graph = model.graph
     for entry in model.opset_import:
@@ -52,7 +52,7 @@ def _foreign(e: Emitter, node: Node, op: ops.Foreign) -> None:
     e.proto.initializer.extend(graph.initializer)
 
 
-def _in_opset(e: Emitter, node: Node, model: ModelProto) -> ModelProto:
+def _in_opset(e: OnnxEmitter, node: Node, model: ModelProto) -> ModelProto:
     """The model itself if its standard ops are the same in the file's opset, and otherwise ONNX's conversion of it."""
     own = next((entry.version for entry in model.opset_import if not entry.domain), e.opset)
     standard = {proto.op_type for proto in all_nodes(model.graph.node) if not proto.domain}

@@ -10,18 +10,18 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from jgraph import ops
-from jgraph.formats.onnx.emitter import Emitter
+from jgraph.formats.onnx.emitter import OnnxEmitter
 from jgraph.formats.onnx.writers.table import integers, write_regular, writes
 from jgraph.ir import Node
 
 
 @writes(ops.Silu)
-def _silu(e: Emitter, node: Node, op: ops.Silu) -> None:
+def _silu(e: OnnxEmitter, node: Node, op: ops.Silu) -> None:
     e.finish(node, "Mul", *node.inputs, e.add(node, "Sigmoid", *node.inputs))
 
 
 @writes(ops.HardSwish)
-def _hard_swish(e: Emitter, node: Node, op: ops.HardSwish) -> None:
+def _hard_swish(e: OnnxEmitter, node: Node, op: ops.HardSwish) -> None:
     if e.has_op("HardSwish"):
         write_regular(e, node, op)
     else:
@@ -29,7 +29,7 @@ def _hard_swish(e: Emitter, node: Node, op: ops.HardSwish) -> None:
 
 
 @writes(ops.Mish)
-def _mish(e: Emitter, node: Node, op: ops.Mish) -> None:
+def _mish(e: OnnxEmitter, node: Node, op: ops.Mish) -> None:
     if e.has_op("Mish"):
         write_regular(e, node, op)
     else:
@@ -37,7 +37,7 @@ def _mish(e: Emitter, node: Node, op: ops.Mish) -> None:
 
 
 @writes(ops.Gelu)
-def _gelu(e: Emitter, node: Node, op: ops.Gelu) -> None:
+def _gelu(e: OnnxEmitter, node: Node, op: ops.Gelu) -> None:
     if e.has_op("Gelu"):
         write_regular(e, node, op)
         return
@@ -53,7 +53,7 @@ def _gelu(e: Emitter, node: Node, op: ops.Gelu) -> None:
 
 
 @writes(ops.LessOrEqual, ops.GreaterOrEqual)
-def _or_equal(e: Emitter, node: Node, op: ops.LessOrEqual | ops.GreaterOrEqual) -> None:
+def _or_equal(e: OnnxEmitter, node: Node, op: ops.LessOrEqual | ops.GreaterOrEqual) -> None:
     if e.has_op(op.name):
         write_regular(e, node, op)
     else:
@@ -62,7 +62,7 @@ def _or_equal(e: Emitter, node: Node, op: ops.LessOrEqual | ops.GreaterOrEqual) 
 
 
 @writes(ops.Shape)
-def _shape(e: Emitter, node: Node, op: ops.Shape) -> None:
+def _shape(e: OnnxEmitter, node: Node, op: ops.Shape) -> None:
     if op == ops.Shape() or e.has_op("Shape", since=15):
         write_regular(e, node, op)
     else:
@@ -71,7 +71,7 @@ def _shape(e: Emitter, node: Node, op: ops.Shape) -> None:
 
 
 @writes(ops.LayerNormalization, ops.RMSNormalization)
-def _trailing_normalization(e: Emitter, node: Node, op: ops.LayerNormalization | ops.RMSNormalization) -> None:
+def _trailing_normalization(e: OnnxEmitter, node: Node, op: ops.LayerNormalization | ops.RMSNormalization) -> None:
     x, scale, bias = node.inputs[0], node.inputs[1], node.input(2)
     descriptor = e.descriptor(x)
     if descriptor is None or e.has_op(op.name):
@@ -98,7 +98,7 @@ def _trailing_normalization(e: Emitter, node: Node, op: ops.LayerNormalization |
 
 
 @writes(ops.GroupNormalization)
-def _group_normalization(e: Emitter, node: Node, op: ops.GroupNormalization) -> None:
+def _group_normalization(e: OnnxEmitter, node: Node, op: ops.GroupNormalization) -> None:
     x, scale, bias = node.inputs
     descriptor = e.descriptor(x)
     if descriptor is None or e.has_op("GroupNormalization", since=21):

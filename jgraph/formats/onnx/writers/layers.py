@@ -8,7 +8,7 @@ import numpy as np
 from jgraph import ops
 from jgraph.errors import UnsupportedError
 from jgraph.formats.attributes import changed_attributes
-from jgraph.formats.onnx.emitter import Emitter
+from jgraph.formats.onnx.emitter import OnnxEmitter
 from jgraph.formats.onnx.writers.table import ONNX_NAMES, integers, write_regular, writes
 from jgraph.ir import Descriptor, Node
 from jgraph.numerics.arrays import is_float
@@ -20,7 +20,7 @@ _WHOLE_WINDOWS_OPSET = 22
 
 
 @writes(ops.Conv, ops.ConvInteger, ops.MaxPool, ops.ArgMaxPool, ops.AveragePool, ops.LpPool)
-def _windowed(e: Emitter, node: Node, op: Any) -> None:
+def _windowed(e: OnnxEmitter, node: Node, op: Any) -> None:
     x, weight = e.descriptor(node.inputs[0]), e.descriptor(node.input(1))
     kernel = op.kernel_shape if isinstance(op, Pool) else weight and weight.shape[2:]
     if op.auto_pad != "NOTSET":
@@ -38,7 +38,7 @@ def _windowed(e: Emitter, node: Node, op: Any) -> None:
 
 
 def _with_portable_padding(
-    e: Emitter, node: Node, op: Any, x: Descriptor | None, kernel: tuple[int, ...]
+    e: OnnxEmitter, node: Node, op: Any, x: Descriptor | None, kernel: tuple[int, ...]
 ) -> tuple[Node, Any]:
     """Replaces "same" padding where runtimes disagree on it.
 
@@ -85,7 +85,7 @@ def _may_drop_a_window(op: Pool, x: Descriptor | None) -> bool:
 
 
 @writes(ops.ConvTranspose)
-def _conv_transpose(e: Emitter, node: Node, op: ops.ConvTranspose) -> None:
+def _conv_transpose(e: OnnxEmitter, node: Node, op: ops.ConvTranspose) -> None:
     weight = e.descriptor(node.inputs[1])
     kernel = weight and weight.shape[2:]
     if op.auto_pad != "NOTSET":
@@ -99,14 +99,14 @@ def _conv_transpose(e: Emitter, node: Node, op: ops.ConvTranspose) -> None:
 
 
 @writes(ops.Gemm)
-def _gemm(e: Emitter, node: Node, op: ops.Gemm) -> None:
+def _gemm(e: OnnxEmitter, node: Node, op: ops.Gemm) -> None:
     # The bias is optional from opset 11 on.
     bias = node.input(2) or (e.like(node, 0, node.inputs[0]) if e.opset < 11 else None)
     e.finish(node, "Gemm", *node.inputs[:2], bias, **changed_attributes(op))
 
 
 @writes(ops.Clip)
-def _clip(e: Emitter, node: Node, op: ops.Clip) -> None:
+def _clip(e: OnnxEmitter, node: Node, op: ops.Clip) -> None:
     x = node.inputs[0]
     descriptor = e.descriptor(x)
     bounds = [op.min, op.max]
@@ -117,7 +117,7 @@ def _clip(e: Emitter, node: Node, op: ops.Clip) -> None:
 
 
 @writes(ops.Softmax, ops.LogSoftmax, ops.Hardmax)
-def _softmax(e: Emitter, node: Node, op: ops.Softmax) -> None:
+def _softmax(e: OnnxEmitter, node: Node, op: ops.Softmax) -> None:
     """Before opset 13 these ops take all axes from `axis` on as one."""
     x = e.descriptor(node.inputs[0])
     if op.axis != -1 and (x is None or set(x.dims[op.axis :][1:]) - {1}):
@@ -126,7 +126,7 @@ def _softmax(e: Emitter, node: Node, op: ops.Softmax) -> None:
 
 
 @writes(ops.Resize)
-def _resize(e: Emitter, node: Node, op: ops.Resize) -> None:
+def _resize(e: OnnxEmitter, node: Node, op: ops.Resize) -> None:
     x, roi, scales, sizes = map(node.input, range(4))
     if lengths := _misjudged_lengths(e, node, op):
         _resize_to_lengths(e, node, op, lengths)
@@ -145,7 +145,7 @@ def _resize(e: Emitter, node: Node, op: ops.Resize) -> None:
         e.finish(node, "Resize" if e.opset == 10 else "Upsample", x, scales, mode=op.mode)
 
 
-def _misjudged_lengths(e: Emitter, node: Node, op: ops.Resize) -> dict[int, int]:
+def _misjudged_lengths(e: OnnxEmitter, node: Node, op: ops.Resize) -> dict[int, int]:
     """The output's length along each axis where ONNX's shape inference would find a shorter one.
 
     It multiplies in double precision, where runtimes use single: 10 × 0.7 is 6 for it, and 7 for them.
@@ -161,7 +161,7 @@ def _misjudged_lengths(e: Emitter, node: Node, op: ops.Resize) -> dict[int, int]
     return lengths
 
 
-def _resize_to_lengths(e: Emitter, node: Node, op: ops.Resize, lengths: dict[int, int]) -> None:
+def _resize_to_lengths(e: OnnxEmitter, node: Node, op: ops.Resize, lengths: dict[int, int]) -> None:
     """Resizes these axes to their lengths, after the others have been resized by their scales."""
     e.require(13)
     x = node.inputs[0]
@@ -178,7 +178,7 @@ def _resize_to_lengths(e: Emitter, node: Node, op: ops.Resize, lengths: dict[int
 
 
 @writes(ops.GridSample)
-def _grid_sample(e: Emitter, node: Node, op: ops.GridSample) -> None:
+def _grid_sample(e: OnnxEmitter, node: Node, op: ops.GridSample) -> None:
     x = e.descriptor(node.inputs[0])
     if x is None or x.ndim != 4:
         e.require(20)
@@ -187,25 +187,25 @@ def _grid_sample(e: Emitter, node: Node, op: ops.GridSample) -> None:
 
 
 @writes(ops.RoiAlign)
-def _roi_align(e: Emitter, node: Node, op: ops.RoiAlign) -> None:
+def _roi_align(e: OnnxEmitter, node: Node, op: ops.RoiAlign) -> None:
     """Before opset 16 there is one mode, and no attribute for it."""
     mode = op.coordinate_transformation_mode
     write_regular(e, node, op, coordinate_transformation_mode=None if e.opset < 16 and mode != "half_pixel" else mode)
 
 
 @writes(ops.Quantize, ops.Dequantize)
-def _quantize(e: Emitter, node: Node, op: ops.Quantize | ops.Dequantize) -> None:
+def _quantize(e: OnnxEmitter, node: Node, op: ops.Quantize | ops.Dequantize) -> None:
     e.finish(node, ONNX_NAMES[op.name], *node.inputs, **_affine_attributes(e, node, op))
 
 
 @writes(ops.FakeQuant)
-def _fake_quant(e: Emitter, node: Node, op: ops.FakeQuant) -> None:
+def _fake_quant(e: OnnxEmitter, node: Node, op: ops.FakeQuant) -> None:
     attributes = _affine_attributes(e, node, op)
     codes = e.add(node, "QuantizeLinear", *node.inputs, **attributes)
     e.finish(node, "DequantizeLinear", codes, *node.inputs[1:], **attributes)
 
 
-def _affine_attributes(e: Emitter, node: Node, op: Affine) -> dict[str, int | None]:
+def _affine_attributes(e: OnnxEmitter, node: Node, op: Affine) -> dict[str, int | None]:
     # Narrow integers in a wider dtype dequantize as that dtype does, but they would not be clipped to their own range.
     if op.format and not (isinstance(op, ops.Dequantize) and "int" in op.format):
         raise UnsupportedError(f"ONNX has no form for the format {op.format} of {node}. Save it as .safetensors.")

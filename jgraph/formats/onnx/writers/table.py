@@ -10,11 +10,11 @@ import onnx
 from jgraph import ops
 from jgraph.errors import UnsupportedError
 from jgraph.formats.attributes import changed_attributes
-from jgraph.formats.onnx.emitter import Emitter
+from jgraph.formats.onnx.emitter import OnnxEmitter
 from jgraph.ir import Node, Op
 
 # Takes the emitter, the node and the node's op.
-Writer = Callable[[Emitter, Node, Any], None]
+Writer = Callable[[OnnxEmitter, Node, Any], None]
 
 _WRITERS: dict[type[Op], Writer] = {}
 ONNX_NAMES = {
@@ -32,13 +32,13 @@ def can_write(op: Op) -> bool:
     return getattr(ops, op.name, None) is type(op) and onnx.defs.has(ONNX_NAMES.get(op.name, op.name))
 
 
-def write_node(e: Emitter, node: Node) -> None:
+def write_node(e: OnnxEmitter, node: Node) -> None:
     if getattr(node.op, "layout", None) == "channels_last":
         raise UnsupportedError(f"ONNX has no form for {node} with channels last.")
     _WRITERS.get(type(node.op), write_regular)(e, node, node.op)
 
 
-def write_regular(e: Emitter, node: Node, op: Op, **attributes: Any) -> None:
+def write_regular(e: OnnxEmitter, node: Node, op: Op, **attributes: Any) -> None:
     """Writes an op with ONNX's inputs, and with ONNX's attributes and their defaults."""
     op_type = getattr(op, "onnx_name", None) or ONNX_NAMES.get(op.name, op.name)
     e.finish(node, op_type, *node.inputs, **changed_attributes(op) | attributes)
@@ -58,7 +58,7 @@ def integers(values: object) -> np.ndarray:
     return np.array(values, np.int64)
 
 
-def with_all_outputs(e: Emitter, node: Node, count: int) -> Node:
+def with_all_outputs(e: OnnxEmitter, node: Node, count: int) -> Node:
     """The node with a name for each of its op's outputs, where ONNX does not let one be left out."""
     unused = [e.fresh(f"{node.name}/unused") for _ in range(len(node.outputs), count)]
     return replace(node, outputs=(*node.outputs, *unused))

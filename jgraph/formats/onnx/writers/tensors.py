@@ -4,7 +4,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from jgraph import ops
-from jgraph.formats.onnx.emitter import Emitter
+from jgraph.formats.onnx.emitter import OnnxEmitter
 from jgraph.formats.onnx.opsets import DTYPE_OPSETS
 from jgraph.formats.onnx.writers.table import integers, with_all_outputs, write_regular, writes
 from jgraph.ir import Node
@@ -13,35 +13,35 @@ from jgraph.numerics.arrays import is_float
 
 
 @writes(ops.Squeeze, ops.Unsqueeze)
-def _squeeze(e: Emitter, node: Node, op: ops.Squeeze | ops.Unsqueeze) -> None:
+def _squeeze(e: OnnxEmitter, node: Node, op: ops.Squeeze | ops.Unsqueeze) -> None:
     e.finish(node, "Identity" if op.axes == () else op.name, node.inputs[0], integers(op.axes) if op.axes else None)
 
 
 @writes(*(getattr(ops, name) for name in ops.__all__ if name.startswith("Reduce")))
-def _reduce(e: Emitter, node: Node, op: ops.ReduceSum) -> None:
+def _reduce(e: OnnxEmitter, node: Node, op: ops.ReduceSum) -> None:
     axes = integers(op.axes) if op.axes else None
     e.finish(node, op.name, node.inputs[0], axes, keepdims=op.keepdims, noop_with_empty_axes=op.axes == () or None)
 
 
 @writes(ops.CumSum, ops.CumProd)
-def _cumulative(e: Emitter, node: Node, op: ops.CumSum) -> None:
+def _cumulative(e: OnnxEmitter, node: Node, op: ops.CumSum) -> None:
     e.finish(node, op.name, node.inputs[0], integers(op.axis), exclusive=op.exclusive, reverse=op.reverse)
 
 
 @writes(ops.DFT)
-def _dft(e: Emitter, node: Node, op: ops.DFT) -> None:
+def _dft(e: OnnxEmitter, node: Node, op: ops.DFT) -> None:
     e.finish(node, "DFT", node.inputs[0], node.input(1), integers(op.axis), inverse=op.inverse, onesided=op.onesided)
 
 
 @writes(ops.Cast)
-def _cast(e: Emitter, node: Node, op: ops.Cast) -> None:
+def _cast(e: OnnxEmitter, node: Node, op: ops.Cast) -> None:
     e.require(DTYPE_OPSETS.get(op.to, 0))
     saturate = 0 if op.to.startswith("float8") else None
     e.finish(node, "Cast", *node.inputs, to=helper.np_dtype_to_tensor_dtype(np.dtype(op.to)), saturate=saturate)
 
 
 @writes(ops.Split)
-def _split(e: Emitter, node: Node, op: ops.Split) -> None:
+def _split(e: OnnxEmitter, node: Node, op: ops.Split) -> None:
     x, given = node.inputs[0], node.input(1)
     sizes = e.constant(given)
     node = with_all_outputs(e, node, op.num_outputs if sizes is None else len(sizes))
@@ -70,7 +70,7 @@ def _split(e: Emitter, node: Node, op: ops.Split) -> None:
 
 
 @writes(ops.Slice)
-def _slice(e: Emitter, node: Node, op: ops.Slice) -> None:
+def _slice(e: OnnxEmitter, node: Node, op: ops.Slice) -> None:
     # Steps exist from opset 10 on.
     steps = e.constant(node.input(4))
     needs_no_steps = e.opset < 10 and steps is not None and (steps == 1).all()
@@ -78,7 +78,7 @@ def _slice(e: Emitter, node: Node, op: ops.Slice) -> None:
 
 
 @writes(ops.SpaceToDepth)
-def _space_to_depth(e: Emitter, node: Node, op: ops.SpaceToDepth) -> None:
+def _space_to_depth(e: OnnxEmitter, node: Node, op: ops.SpaceToDepth) -> None:
     if op.mode == "DCR":
         write_regular(e, node, op)
         return
@@ -87,7 +87,7 @@ def _space_to_depth(e: Emitter, node: Node, op: ops.SpaceToDepth) -> None:
 
 
 @writes(ops.Mod)
-def _mod(e: Emitter, node: Node, op: ops.Mod) -> None:
+def _mod(e: OnnxEmitter, node: Node, op: ops.Mod) -> None:
     descriptor, (a, b) = e.graph.descriptors.get(node.output), node.inputs
     if op.fmod or descriptor is None or not is_float(descriptor.dtype):
         write_regular(e, node, op)
@@ -100,19 +100,19 @@ def _mod(e: Emitter, node: Node, op: ops.Mod) -> None:
 
 
 @writes(ops.Pad)
-def _pad(e: Emitter, node: Node, op: ops.Pad) -> None:
+def _pad(e: OnnxEmitter, node: Node, op: ops.Pad) -> None:
     # ONNX allows axes of int32, but its own shape inference does not.
     axes = e.graph.constants.get(node.input(3))
     e.finish(node, "Pad", *map(node.input, range(3)), node.input(3) if axes is None else integers(axes), mode=op.mode)
 
 
 @writes(ops.Print)
-def _print(e: Emitter, node: Node, op: ops.Print) -> None:
+def _print(e: OnnxEmitter, node: Node, op: ops.Print) -> None:
     e.finish(node, "Identity", *node.inputs)
 
 
 @writes(ops.MinMax)
-def _min_max(e: Emitter, node: Node, op: ops.MinMax) -> None:
+def _min_max(e: OnnxEmitter, node: Node, op: ops.MinMax) -> None:
     e.require(13)
     # A new last axis, which the pair then lies along.
     x = e.add(node, "Unsqueeze", node.inputs[0], integers([-1]))
