@@ -58,7 +58,7 @@ def _export(
     if opset is not None and not (isinstance(opset, Integral) and opsets.OLDEST_OPSET <= opset <= opsets.NEWEST_OPSET):
         raise UnsupportedError(f"opset must be from {opsets.OLDEST_OPSET} to {opsets.NEWEST_OPSET}, not {opset!r}.")
     graph = _legalized(source, target_for_file(source, ".onnx", target))
-    emitter = _emit(graph, opset, source_opset(source), shortens_names=source.report is not None)
+    emitter = _emit(graph, opset, source_opset(source), has_report=source.report is not None)
     versions = {"": emitter.opset, **emitter.export.domains}
     model = ModelProto(producer_name=PRODUCER, graph=emitter.proto)
     model.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in versions.items())
@@ -87,17 +87,17 @@ def _legalized(graph: Graph, target: Target) -> Graph:
     return graph
 
 
-def _emit(graph: Graph, chosen: int | None, source: int, shortens_names: bool) -> OnnxEmitter:
+def _emit(graph: Graph, chosen: int | None, source: int, has_report: bool) -> OnnxEmitter:
     """The graph in the chosen opset, or else in the lowest that has a form for every node."""
     dtypes = {descriptor.dtype for part in _with_subgraphs(graph) for descriptor in part.descriptors.values()}
     by_dtype = {dtype.name: opsets.DTYPE_OPSETS.get(dtype.name, 0) for dtype in dtypes}
     newest_dtype = max(sorted(by_dtype), key=by_dtype.__getitem__)
     cause = f"its {newest_dtype} tensors"
-    is_quantized = any(isinstance(node.op, ops.Quantize | ops.Dequantize) for node in _all_nodes(graph))
-    lowest = opsets.USUAL_OPSET if is_quantized else min(opsets.USUAL_OPSET, source)
+    # Runtimes are tested on quantized layers from the usual opset on. Another tool's stay in the opset they came in.
+    lowest = opsets.USUAL_OPSET if has_report else min(opsets.USUAL_OPSET, source)
     opset = max(int(chosen or lowest), by_dtype[newest_dtype])
     while True:
-        emitter = OnnxEmitter(graph, Export(opset, chosen or source, write_node, shortens_names))
+        emitter = OnnxEmitter(graph, Export(opset, chosen or source, write_node, shortens_names=has_report))
         emitter.emit_graph()
         if emitter.opset == opset:
             break
