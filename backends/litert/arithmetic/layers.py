@@ -13,7 +13,8 @@ from jgraph.backends.litert.arithmetic.kernel import Kernel
 from jgraph.backends.litert.arithmetic.rescale import CodeOp, RealRescale, Rounding
 from jgraph.backends.xla.kernels import recast
 from jgraph.formats.tflite.operators import Operator, is_depthwise, is_fully_connected
-from jgraph.ir import Graph, Node
+from jgraph.ir import Graph, Node, Op
+from jgraph.ir.builder import Operand
 from jgraph.numerics.arrays import Array
 from jgraph.numerics.parameters import spread
 from jgraph.passes.draft import Draft
@@ -49,7 +50,7 @@ def _rounding(k: Kernel, bias_bits: int) -> Rounding:
     return "twice_up" if k.library == "builtin" and (is_dense or is_conv) else "twice"
 
 
-def _weight(k: Kernel) -> tuple[str | np.ndarray, np.ndarray | None]:
+def _weight(k: Kernel) -> tuple[Operand, Array]:
     """The second input as 8 or 16 bits, and its zero point unless that is taken out already."""
     weight, zero_point, source = k.codes(1), k.grid(1).zero_point, k.operator.sources[1]
     assert source is not None
@@ -63,17 +64,12 @@ def _weight(k: Kernel) -> tuple[str | np.ndarray, np.ndarray | None]:
 
 
 def _sums(
-    k: Kernel,
-    x: str,
-    x_zero_point: np.ndarray,
-    weight: str | np.ndarray,
-    zero_point: np.ndarray | None,
-    channels: tuple[int, ...],
+    k: Kernel, x: Operand, x_zero_point: Array, weight: Operand, zero_point: Array, channels: tuple[int, ...]
 ) -> str:
     """The int32 sums of products of 8-bit codes less their zero points."""
     op, rank = k.op, k.graph.descriptors[k.codes(1)].ndim
     if isinstance(op, ops.Conv | ops.ConvTranspose):
-        kernel = recast(op, ConvSums if isinstance(op, ops.Conv) else ConvTransposeSums, type(op))
+        kernel = recast(op, _conv_kernel(op, k.graph.descriptors[k.codes(0)].shape), type(op))
         # The kernel runs only once its channels are last, so its shape cannot be inferred yet.
         like = replace(k.graph.descriptors[k.operator.node.output], dtype=np.dtype(np.int32))
         sums = k.draft.describe(f"{k.operator.node.name}/sums", like)
@@ -89,13 +85,23 @@ def _sums(
     return k.add(ops.Add(), k.add(MatMulSums(), x, weight, zero_point), offset)
 
 
+def _conv_kernel(op: ops.Conv | ops.ConvTranspose, shape: tuple[int, ...]) -> type[Op]:
+    if isinstance(op, ops.ConvTranspose):
+        return ConvTransposeSums
+    return OneChannelConvSums if len(shape) == 4 and shape[op.channel_axis] == 1 else ConvSums
+
+
 def _wide_sums(k: Kernel, channels: tuple[int, ...]) -> str:
     """The int64 sums of products of 16-bit codes, whose zero point is 0, from the sums for their two bytes."""
 
-    def split(codes: str) -> list[tuple[str, np.ndarray, int]]:
-        return [(k.add(Byte(True), codes), np.zeros((), np.int8), 256), (k.add(Byte(False), codes), np.uint8(0), 1)]  # type: ignore[list-item]
+    def split(codes: str) -> list[tuple[Operand, Array, int]]:
+        """Each byte's codes, zero point and worth."""
+        return [
+            (k.add(Byte(is_high=True), codes), np.int8(0), 256),
+            (k.add(Byte(is_high=False), codes), np.uint8(0), 1),
+        ]
 
-    weights = split(k.codes(1)) if k.grid(1).zero_point.itemsize == 2 else [(*_weight(k), 1)]  # type: ignore[list-item]
+    weights = split(k.codes(1)) if k.grid(1).zero_point.itemsize == 2 else [(*_weight(k), 1)]
     total = ""
     for x, x_zero_point, x_factor in split(k.codes(0)):
         for weight, zero_point, factor in weights:
@@ -113,6 +119,25 @@ class Byte(CodeOp):
 
     def __call__(self, codes: Array) -> Array:
         return (codes >> 8).astype(np.int8) if self.is_high else codes.astype(np.uint8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneChannelConvSums(ConvSums):
+    """`ConvSums` on one channel, such as a spectrogram's. A row of the window stands in for the channels.
+
+    Patches are then copied a row at a time, and not byte by byte.
+    """
+
+    def __call__(self, x: Array, weight: Array, x_zero_point: Array, zero_point: Array = None) -> Array:  # type: ignore[override]
+        window = self.window(x.shape, weight.shape[:2])
+        padding = [(0, 0, 0), *((before, after, 0) for before, after in window.padding)]
+        padded = jax.lax.pad(x[..., 0], jnp.asarray(x_zero_point), padding)
+        starts = np.arange(window.output[1], dtype=np.int32)[:, None] * window.strides[1]
+        rows = jnp.take(
+            padded, starts + np.arange(window.kernel[1], dtype=np.int32) * window.dilations[1], 2, mode="clip"
+        )
+        kernel = ConvSums(layout="channels_last", strides=(window.strides[0], 1), dilations=(window.dilations[0], 1))
+        return kernel(jax.lax.optimization_barrier(rows), weight.swapaxes(1, 2), x_zero_point, zero_point)
 
 
 @dataclass(frozen=True, kw_only=True)

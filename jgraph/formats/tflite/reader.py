@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jgraph import ops
-from jgraph.errors import FileError, GraphError, ShapeError, UnsupportedError, suggest
+from jgraph.errors import FileError, GraphError, UnsupportedError, suggest
 from jgraph.formats import examples, limits
 from jgraph.formats.examples import Inputs
 from jgraph.formats.tflite.model import Model, Signature, Subgraph
@@ -30,8 +30,6 @@ def read(
 ) -> Graph:
     """The graph in a .tflite file. See `jgraph.load`."""
     data = path.read_bytes()
-    if data.startswith(b"version https://git-lfs"):
-        raise FileError(f"'{path}' is only a Git LFS pointer. Fetch the model itself with `git lfs pull`.")
     if data[4:8] != FILE_IDENTIFIER:
         raise FileError(f"'{path}' is damaged, or is not a .tflite model.")
     try:
@@ -66,22 +64,9 @@ def _graph(data: bytes, name: str, shapes: Shapes, outputs: Sequence[str] | None
         ends = _cut(subgraph, ends, outputs)
     _check_operators(model, ends)
     declared = {end: _declared_input(model, subgraph, position) for position, end in ends.inputs.items()}
-    errors: list[ShapeError] = []
-    for inputs in _examples(declared, shapes):
-        try:
-            builder = _build(model, ends, inputs, name)
-        except ShapeError as error:
-            errors.append(error)
-            continue
-        names = list(ends.outputs.values())
-        graph = builder.build(names)
-        if not all(map(builder.is_resizable, names)) and (fixed := examples.with_fixed_batch(graph)):
-            graph = _build(model, ends, fixed, name).build(names)
-        limits.check_weights(graph)
-        return _with_metadata(graph, model)
-    if len(errors) == 1:
-        raise errors[0]
-    raise ShapeError(f"{errors[0]} That is with example shapes that jgraph guessed. Pass shapes= that suit the model.")
+    candidates, names = _examples(declared, shapes), list(ends.outputs.values())
+    graph = examples.build_at_an_example(candidates, lambda inputs: _build(model, ends, inputs, name), names)
+    return _with_metadata(graph, model)
 
 
 def _cut(subgraph: Subgraph, ends: Signature, outputs: Sequence[str]) -> Signature:

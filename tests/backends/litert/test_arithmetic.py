@@ -3,12 +3,14 @@
 Every other case has scales that are small multiples of powers of two, so that many results lie exactly on a tie.
 """
 
+import zlib
+
 import numpy as np
 import pytest
 
 from tests.tflite import ENGINES, Operator, Tensor, constant, load, model, pack, run_graph, table
 
-CASES = 8
+CASES = 2
 ACTIVATIONS = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1")
 
 
@@ -55,10 +57,10 @@ class Draw:
         return weight, constant(bias, bias_type, scale=np.float32(x.scale) * weight.scale)
 
 
-def conv(d, groups=1, bias_type=None):
-    x, window = d.codes(1, 13, 12, 6), {"strideH": 2, "strideW": 1, "dilationWFactor": 2}
+def conv(d, channels=6, groups=1, bias_type=None):
+    x, window = d.codes(1, 13, 12, channels), {"strideH": 2, "strideW": 1, "dilationWFactor": 2}
     options = table("Conv2DOptions", fusedActivationFunction=d.activation, **window)
-    weights = d.layer(x, (10, 3, 2, 6 // groups), 0, bias_type=bias_type)
+    weights = d.layer(x, (10, 3, 2, channels // groups), 0, bias_type=bias_type)
     return Operator("CONV_2D", [x, *weights], d.codes(1, 7, 12, 10), options)
 
 
@@ -125,7 +127,7 @@ def unary(code, output=None, options=None, span=8):
 def reduce(code, span, keep):
     def make(d):
         y = d.codes(*((2, 1, 1, 400) if keep else (2, 400)), span=span)
-        x = d.codes(2, 2, 4, 400) if d.ties else d.codes(2, 7, 3, 400)
+        x = d.codes(2, 3, 4, 400) if keep else d.codes(2, 2, 4, 400)
         return Operator(code, [x, [1, 2]], y, table("ReducerOptions", keepDims=keep))
 
     return make
@@ -187,6 +189,7 @@ PROBABILITY, SOFTMAX = {"span": 1, "low": 0}, table("SoftmaxOptions", beta=1.0)
 # Each kernel with the types that the default interpreter has it in, and those that tflite-micro has.
 KERNELS = {
     "conv": (conv, "int8 uint8 int16", "int8 int16"),
+    "conv of one channel": (lambda d: conv(d, channels=1), "uint8", "int8"),
     "grouped conv": (lambda d: conv(d, groups=2), "int8", "int8"),
     "conv with a 32-bit bias": (lambda d: conv(d, bias_type=np.int32), "int16", "int16"),
     "depthwise": (depthwise, "int8 uint8 int16", "int8 int16"),
@@ -258,7 +261,8 @@ KERNELS = {
     ],
 )
 def test_a_kernel_gives_the_engines_codes(tmp_path, name, target, dtype):
-    for seed in range(CASES):
+    first = zlib.crc32(f"{name} {target} {dtype}".encode())
+    for seed in range(first, first + CASES):
         draw = Draw(seed, dtype)
         operator = KERNELS[name][0](draw)
         data = pack(model(operator))

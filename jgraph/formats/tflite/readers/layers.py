@@ -97,8 +97,10 @@ def _pool(n: Source) -> None:
 
 @reads("RESIZE_BILINEAR")
 def _resize_bilinear(n: Source) -> None:
-    coordinates = "half_pixel" if n.option("halfPixelCenters", False) else "asymmetric"
-    op = ops.Resize("linear", "align_corners" if n.option("alignCorners", False) else coordinates, axes=(1, 2))  # type: ignore[arg-type]
+    if n.option("alignCorners", False):
+        op = ops.Resize("linear", "align_corners", axes=(1, 2))
+    else:
+        op = ops.Resize("linear", "half_pixel" if n.option("halfPixelCenters", False) else "asymmetric", axes=(1, 2))
     n.finish(op, n.moved(0), None, None, n.indices(1))
 
 

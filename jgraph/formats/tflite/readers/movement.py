@@ -248,6 +248,6 @@ def _range(n: Source) -> None:
 
 @reads("BROADCAST_ARGS")
 def _broadcast_args(n: Source) -> None:
-    rank = n.result.shape[0]
-    ones = [np.ones(rank - n.tensor(index).shape[0], n.result.dtype) for index in (0, 1)]
+    missing = [n.result.shape[0] - n.tensor(index).shape[0] for index in (0, 1)]
+    ones = [n.add(ops.Expand(), n.scalar(1), np.array([count])) for count in missing]
     n.finish(ops.Max(), *(n.add(ops.Concat(0), ones[index], n.real(index)) for index in (0, 1)))

@@ -121,7 +121,8 @@ def _lstm_direction(n: Source, x: str, at: LSTMInputs, reverse: bool) -> str:
     extras = of_all("peephole") or of_all("norm") or n.has(at.projection) or cell_clip > 0 or cell_codes
     if len(gates) == 4 and squash == ops.Tanh() and not extras:
         weights = (_with_directions(n, each) for each in (_stacked(n, of_all("input")), recurrent))
-        bias = np.concatenate([*(_real_values(n, each) for each in of_all("bias")), np.zeros(4 * sizes[1], np.float32)])
+        bias = np.concatenate([_real_values(n, each) for each in of_all("bias")])
+        bias = np.concatenate([bias, np.zeros_like(bias)])  # The op has a second one for its recurrent weights.
         op = ops.LSTM(sizes[1], "reverse" if reverse else "forward")
         return n.add(ops.Squeeze((1,)), n.add(op, x, *weights, bias[None], main=True))
 
