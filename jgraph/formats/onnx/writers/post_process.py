@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from jgraph import ops
 from jgraph.errors import UnsupportedError
-from jgraph.formats.onnx.emitter import Emitter
+from jgraph.formats.onnx.emitter import OnnxEmitter
 from jgraph.formats.onnx.writers.table import writes
 from jgraph.ir import Node
 
@@ -17,7 +17,7 @@ Add = Callable[..., str]
 
 
 @writes(ops.DetectionPostProcess)
-def _detection_post_process(e: Emitter, node: Node, op: ops.DetectionPostProcess) -> None:
+def _detection_post_process(e: OnnxEmitter, node: Node, op: ops.DetectionPostProcess) -> None:
     e.require(13)
     if e.graph.descriptors[node.inputs[1]].dims[0] != 1:
         raise UnsupportedError(f"ONNX has a form for {node} only with a batch of 1. Save it with shapes=.")
@@ -76,7 +76,7 @@ def _columns(add: Add, x: str, start: int, end: int) -> str:
     return add("Slice", x, np.array([start]), np.array([end]), np.array([-1]))
 
 
-def _top(e: Emitter, node: Node, x: str, count: str | np.ndarray) -> tuple[str, str]:
+def _top(e: OnnxEmitter, node: Node, x: str, count: str | np.ndarray) -> tuple[str, str]:
     """The largest values along the last axis, and their positions."""
     name = e.fresh(f"{node.name}/TopK")
     values, positions = e.fresh(f"{name}:0"), e.fresh(f"{name}:1")
