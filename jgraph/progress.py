@@ -88,10 +88,11 @@ def _notebook_bar(shown_text: str, total: int | None) -> Iterator[Show]:
 def _terminal_bar(description: str, total: int | None) -> Iterator[Show]:
     bars = _terminal_bars()
     indent = "  " * len(bars.tasks)
-    task = bars.add_task(indent + description, total=total)
+    # The first item often waits for a compilation, so the bar pulses until that is done.
+    task = bars.add_task(indent + description, total=None)
     bars.start()
     try:
-        yield lambda done, text: bars.update(task, completed=done, description=indent + text)
+        yield lambda done, text: bars.update(task, completed=done, total=total, description=indent + text)
     finally:
         bars.remove_task(task)
         if not bars.tasks:

@@ -76,7 +76,7 @@ def like_names(names: Iterable[str]) -> dict[str, list[str]]:
     by_pattern: dict[str, list[str]] = {}
     for name in names:
         by_pattern.setdefault(re.sub(r"\d+", "*", name), []).append(name)
-    groups = {}
+    groups: dict[str, list[str]] = {}
     for pattern, group in by_pattern.items():
         groups |= {pattern: group} if len(group) > 2 else {name: [name] for name in group}
     return groups

@@ -203,7 +203,7 @@ def _is_mask(evidence: Evidence, value: np.ndarray) -> bool:
     image_sides = np.delete(image.shape, (0, image_axis))
     sides = np.array(value.shape[1:]) if value.ndim == 3 else np.delete(value.shape, (0, _map_axis(image, value)))
     zoom = sides / image_sides
-    if sides.min() < LEAST_MASK_SIDE or not np.isclose(*zoom, rtol=0.1):
+    if sides.min() < LEAST_MASK_SIDE or not np.isclose(zoom[0], zoom[1], rtol=0.1):
         return False
     if not is_float(value.dtype):
         return len(np.unique(value)) <= 32 or bool(_MASK_NAME.search(evidence.output))
@@ -211,7 +211,7 @@ def _is_mask(evidence: Evidence, value: np.ndarray) -> bool:
     named = bool(_MASK_NAME.search(evidence.output))
     if axis is None:
         # A mask is nearly all 0 or 1, and a grey picture is not.
-        return named or (_are_shares(value) and np.mean((value < 0.1) | (value > 0.9)) > 0.8)
+        return named or (_are_shares(value) and float(np.mean((value < 0.1) | (value > 0.9))) > 0.8)
     classes = value.shape[axis]
     is_picture = classes in (3, image.shape[image_axis])
     return (

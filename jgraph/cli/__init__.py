@@ -1,5 +1,6 @@
 """The command line: a thin shell over the library. Nothing imports JAX until a command runs."""
 
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ for command in (quantizing.quantize, commands.inspect, commands.evaluate, comman
 def main() -> None:
     """The `jgraph` program."""
     use_compilation_cache()
+    # XLA logs every long compilation as an error, across the progress bars. Real errors reach Python as exceptions.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     run(sys.argv[1:])
 

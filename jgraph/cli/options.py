@@ -187,7 +187,7 @@ class DataOptions:
         is_text = path.is_file() and path.suffix.lower() not in (".npy", ".npz")
         unused = ["tokenizer"] if self.tokenizer and not is_text else ["length"] if self.length and not is_text else []
         if path.is_dir():
-            names = read_text(classes).strip().splitlines() if classes else None
+            names = list(filter(str.strip, read_text(classes).splitlines())) if classes else None
             data = jg.data.ImageFolder(path, self.images.preprocessing(*graphs), labels is True, names)
         else:
             unused += [*self.images.given(), *(["classes"] if classes else [])]

@@ -36,10 +36,10 @@ def fold_small_ops(boxes: Sequence[Box]) -> list[Box]:
     groups = _small_runs(boxes)
     places = {box.name: place for place, box in enumerate(boxes) if box.op == INPUT}
     names = {}
-    for pattern, group in like_names(places).items():
-        if len(group) > 1:
-            groups.append([places[name] for name in group])
-            names[places[group[0]]] = f"{pattern} ({len(group)})"
+    for pattern, inputs in like_names(places).items():
+        if len(inputs) > 1:
+            groups.append([places[name] for name in inputs])
+            names[places[inputs[0]]] = f"{pattern} ({len(inputs)})"
     members = {place: [place] for place in range(len(boxes))}
     leader = list(range(len(boxes)))
     for group in groups:
