@@ -1,6 +1,7 @@
 """Runs a model and its reference on the same batches, and gives their outputs as real values in one layout."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
@@ -24,10 +25,10 @@ from jgraph.targets import Target
 Mode = Literal["integer", "fake-quant", "float"]
 Outputs = dict[str, np.ndarray]
 
-# A model with a fixed batch of 1 runs many samples in a call: as many as keep its largest tensor within this many
+# A call costs more than a tiny model does. So it takes as many samples as keep the largest tensor within this many
 # values, which fit in a core's cache.
-STACKED_VALUES = 2**19
-MOST_STACKED = 128
+CACHED_VALUES = 2**19
+MOST_SAMPLES = 1024
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,8 @@ class Runner:
         can_fill = (
             can_fill and self.dense == self._graph.outputs and all(map(backends.keeps_samples_apart, self._graphs))
         )
+        if can_fill and not any(any(found.dynamic[1:]) for found in source.inputs.values()):
+            source = source.at_least(_samples_per_call(self._graph))
         rows = 0
         for batch in source.once("Evaluating"):
             if can_fill:
@@ -93,7 +96,7 @@ class Runner:
             yield self._fetch(batch, [run(inputs) for run, inputs in zip(self._runs, self._inputs(batch))])
 
     def _stacked_samples(self) -> int:
-        """How many samples to run in one call, where the models take only one. A call costs more than a tiny model."""
+        """How many samples to run in one call, where the models take only one."""
         for graph in self._graphs:
             ends = [graph.descriptors[name] for name in (*graph.inputs, *graph.outputs)]
             takes_one = all(end.dims[:1] == (1,) and not any(end.dynamic) for end in ends)
@@ -104,13 +107,10 @@ class Runner:
                 return 1
         if self._mesh is not None or any(run.launch.code.static_inputs for run in self._runs):
             return 1
-        graph = self._graph
-        activations = (node.output for node in graph.nodes if node.input(0) not in graph.constants)
-        largest = max((graph.descriptors[name].size for name in activations), default=1)
-        return min(STACKED_VALUES // max(largest, 1), MOST_STACKED)
+        return _samples_per_call(self._graph)
 
     def _stacked_results(self, source: Batches, count: int) -> Iterator[Results]:
-        call = backends.jit(jax.vmap(lambda run, inputs: run(inputs), (None, 0)), self._device)
+        call = _for_each_sample(self._device)
 
         def results(batch: Batch) -> Results:
             given = [{name: value[:, None] for name, value in inputs.items()} for inputs in self._inputs(batch)]
@@ -153,6 +153,19 @@ class Runner:
                 _refuse_nan(name, outputs[name], batch)
             fetched.append(outputs)
         return Results(batch, tuple(fetched))
+
+
+def _samples_per_call(graph: Graph) -> int:
+    activations = (node.output for node in graph.nodes if node.input(0) not in graph.constants)
+    largest = max((graph.descriptors[name].size for name in activations), default=1)
+    per_sample = largest / max(graph.descriptors[graph.inputs[0]].shape[0], 1)
+    return 2 ** int(np.log2(np.clip(CACHED_VALUES / max(per_sample, 1), 1, MOST_SAMPLES)))
+
+
+@functools.cache
+def _for_each_sample(device: DeviceLike) -> Callable[..., Any]:
+    """Maps a compiled graph over a new first axis of its inputs. Kept, so that equal graphs compile only once."""
+    return backends.jit(jax.vmap(lambda run, inputs: run(inputs), (None, 0)), device)
 
 
 def check_comparable(graph: Graph, reference: Graph) -> None:

@@ -114,6 +114,10 @@ class Batches(ABC):
         """At most so many samples, drawn evenly from all the data."""
         return self if count >= self.samples else self.select(evenly(count, self.samples))
 
+    def at_least(self, batch_size: int) -> "Batches":
+        """The same data in batches no smaller than this, unless the user chose their size."""
+        return self
+
     def shared(self, mesh: Mesh | None) -> "Batches":
         """The same batches, but each of a mesh's hosts reads and decodes only its share of any files."""
         return self
@@ -166,6 +170,7 @@ class SlicedBatches(Batches):
         stored = next(iter(arrays.values())).shape[0]
         _check_labels(labels, stored)
         self._numbers = np.arange(stored) if numbers is None else numbers
+        self._given_size = batch_size
         self.batch_size = fixed_batch(inputs) or batch_size or _default_batch_size(inputs, arrays)
 
     @property
@@ -188,7 +193,10 @@ class SlicedBatches(Batches):
 
     def select(self, numbers: Sequence[int] | np.ndarray) -> Batches:
         chosen = self._numbers[_sample_numbers(numbers, self.samples)]
-        return SlicedBatches(self.inputs, self._arrays, self._labels, self.batch_size, self.classes, chosen)
+        return SlicedBatches(self.inputs, self._arrays, self._labels, self._given_size, self.classes, chosen)
+
+    def at_least(self, batch_size: int) -> Batches:
+        return self if self._given_size else self.resized(max(self.batch_size, batch_size))
 
     def shared(self, mesh: Mesh | None) -> Batches:
         if not isinstance(mesh, Mesh) or not mesh.is_multi_process:
@@ -196,11 +204,11 @@ class SlicedBatches(Batches):
         arrays = {
             name: SharedRows(rows, mesh) if isinstance(rows, FileRows) else rows for name, rows in self._arrays.items()
         }
-        return SlicedBatches(self.inputs, arrays, self._labels, self.batch_size, self.classes, self._numbers)
+        return SlicedBatches(self.inputs, arrays, self._labels, self._given_size, self.classes, self._numbers)
 
     def for_inputs(self, inputs: Inputs, batch_size: int | None = None) -> "SlicedBatches":
         """The same samples for other inputs of the same names, such as those of a quantized copy of the model."""
-        batch_size = batch_size or (None if fixed_batch(self.inputs) else self.batch_size)
+        batch_size = batch_size or self._given_size
         return SlicedBatches(inputs, self._arrays, self._labels, batch_size, self.classes, self._numbers)
 
     def _stacks(self, count: int, description: str) -> Iterator[Batch]:

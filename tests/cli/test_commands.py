@@ -111,7 +111,7 @@ def test_the_suffix_chooses_the_target(jgraph):
     summary = jgraph("quantize model.onnx --data x.npy --recipe w8a8-fast -o out.cc")
     assert "litert-micro" in summary
     assert "Peak activations" in summary
-    assert "for litert." in jgraph("quantize model.onnx --data x.npy --recipe w8a8-fast --integer-ends -o out.tflite")
+    assert "LiteRT" in jgraph("quantize model.onnx --data x.npy --recipe w8a8-fast --integer-ends -o out.tflite")
     written = jg.load("out.tflite")
     assert written.descriptor(written.inputs[0]).dtype == np.int8
     scores = jgraph("evaluate out.tflite --data x.npy --reference model.onnx --target litert-micro")

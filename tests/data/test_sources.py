@@ -83,6 +83,7 @@ def test_every_form_gives_the_same_samples_on_every_pass(form, fixed, tmp_path):
 
 
 def test_batch_sizes():
+    assert [len(batches(MODEL, X, batch_size=size).at_least(64)) for size in (None, 8)] == [1, 5]
     assert [batch.size for batch in batches(MODEL, X)] == [16, 16, 5]
     assert [batch.size for batch in batches(MODEL, X, batch_size=30)] == [30, 7]
     assert [batch.size for batch in batches(MODEL, loader()).resized(3)] == [10, 10, 10, 7]
