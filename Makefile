@@ -9,7 +9,7 @@ demo: $(DEMO_VENV)/installed-demo
 	$(DEMO_VENV)/bin/jgraph demo -o out
 
 test: $(VENV)/installed-test
-	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m "not data and not pretrained"
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m "not data and not pretrained and not exhaustive"
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
