@@ -125,6 +125,8 @@ def main(parts):
     chosen = [(name, check) for name, check in checks() if not parts or any(part in name for part in parts)]
     failures = 0
     for name, check in chosen:
+        if not name.startswith("op "):
+            print(f"{name} (at {time.process_time():.0f} s)", flush=True)
         try:
             check()
         except Exception as error:
