@@ -48,11 +48,10 @@ def prepare(graph: Graph, recipe: Recipe, ranges: Mapping[str, Any] | None) -> P
     _check_rules(graph, prepared, recipe)
     base = Settings(**{key: value for key, value in recipe.given().items() if key in Settings.__dataclass_fields__})
     return replace(
-        _start_plan(graph, prepared, recipe, base),
+        _start_plan(graph, prepared, recipe, base, weight_ranges),
         given=_forward_given(graph, prepared, given),
         # With no weights to build an integer region around, quantizing can only mean all of it.
         everywhere=target.integer_only or next(weight_slots(prepared), None) is None,
-        weight_ranges=weight_ranges,
     )
 
 
@@ -71,21 +70,29 @@ def weight_slots(graph: Graph) -> Iterator[tuple[Slot, int]]:
                 yield Slot(node.name, index), axis % value.ndim
 
 
-def _start_plan(source: Graph, graph: Graph, recipe: Recipe, base: Settings) -> Plan:
-    """The plan of a graph or a subgraph. A subgraph's layers start from the settings of the node that runs it."""
+def _start_plan(source: Graph, graph: Graph, recipe: Recipe, base: Settings, by_array: Mapping[int, Range]) -> Plan:
+    """The plan of a graph or a subgraph, whose layers start from the `base` settings.
+
+    `by_array` has the user's ranges of weights by the `id` of their arrays, which a subgraph has under other names.
+    """
     graph = with_inner_shapes(graph)
     weights = list(weight_slots(graph))
+    weight_ranges = {}
     for slot, _ in weights:
         name = graph.node(slot.node).inputs[slot.input]
         if not np.isfinite(graph.constants[name]).all():
             raise GraphError(f"the weight {name!r} of layer {slot.node!r} holds NaN or infinity.")
+        if found := by_array.get(id(graph.constants[name])):
+            weight_ranges[slot] = found
     settings = _resolve_rules(source, graph, recipe, base)
     bodies = {
-        (node.name, index): _start_plan(body, body, recipe, settings[node.name])
+        (node.name, index): _start_plan(body, body, recipe, settings[node.name], by_array)
         for node in graph.nodes
         for index, body in enumerate(plannable_bodies(graph, node))
     }
-    plan = widen_tied_tables(Plan(graph, recipe, settings, Ranges({}), ties=find_ties(graph, weights), bodies=bodies))
+    ties = find_ties(graph, weights)
+    plan = Plan(graph, recipe, settings, Ranges({}), weight_ranges=weight_ranges, ties=ties, bodies=bodies)
+    plan = widen_tied_tables(plan)
     _check_formats(plan)
     return plan
 
@@ -100,7 +107,8 @@ def _check_formats(plan: Plan) -> None:
             continue
         activation_type = FLOAT if activations is None else DYNAMIC if settings.dynamic else activations.dtype
         granularity = "block" if settings.weight_block_size else settings.granularity
-        target.check_formats(what, activation_type, weights.dtype if weights else FLOAT, granularity)
+        weight_type = weights.dtype if weights and not weights.is_float else settings.weights
+        target.check_formats(what, activation_type, weight_type, granularity)
         if weights and target.weights.symmetric and (not weights.symmetric or weights.is_unsigned):
             raise UnsupportedError(
                 f"the target {target.name} cannot run {what}: its weights must have a zero point of 0."
@@ -147,8 +155,8 @@ def _resolve_rules(source: Graph, graph: Graph, recipe: Recipe, base: Settings) 
     }
 
 
-def _split_given(source: Graph, graph: Graph, ranges: Mapping[str, Any] | None) -> tuple[Ranges, dict[Slot, Range]]:
-    """The user's ranges of activations, and those of weights."""
+def _split_given(source: Graph, graph: Graph, ranges: Mapping[str, Any] | None) -> tuple[Ranges, dict[int, Range]]:
+    """The user's ranges of activations, and those of weights by the `id` of their prepared arrays."""
     if ranges is not None and not isinstance(ranges, Mapping):
         raise RecipeError(f"ranges must be a jg.Ranges or a dict by tensor name, not a {type(ranges).__name__}.")
     given = ranges if isinstance(ranges, Ranges) else Ranges(ranges or {})
@@ -162,7 +170,7 @@ def _split_given(source: Graph, graph: Graph, ranges: Mapping[str, Any] | None) 
         node = graph.node(slot.node)
         name = _stored_name(source, source_nodes.get(slot.node, node).input(slot.input))
         if name in named:
-            weight_ranges[slot] = given[name]
+            weight_ranges[id(graph.constants[node.inputs[slot.input]])] = given[name]
             used.add(name)
     rest = {name: bounds for name, bounds in given.own().items() if name not in used}
     return Ranges(rest, given.sources, given.forwarded), weight_ranges
