@@ -35,7 +35,7 @@ def lower_gates(graph: Graph, kernels: Mapping[str, Kernel]) -> Graph:
 
     def lower(builder: GraphBuilder, node: Node) -> Node | None:
         match = by_last_node.get(node.name)
-        return match and _GateBuilder(builder, match, kernels).build()
+        return _GateBuilder(builder, match, kernels).build() if match else None
 
     return rewrite(graph, lower) if by_last_node else graph
 

@@ -236,7 +236,7 @@ class Plan:
         if slot.node != layer.name and slot.node not in self.absorbed:
             return False
         kernel = self.target.kernels.get(layer.op.name)
-        signature = kernel and kernel.signature(self.format_at(layer, layer.inputs[0]).dtype)
+        signature = kernel.signature(self.format_at(layer, layer.inputs[0]).dtype) if kernel else None
         return signature is None or signature.bias == "int32"
 
     def writer(self, tensor: str) -> Node | None:

@@ -38,7 +38,7 @@ class _QuantizedGraphBuilder:
         self.parameters: dict[tuple[str, Format], tuple[str, str]] = {}
         # The Dequantize of each weight so far, by the name of the float weight.
         self.weights: dict[str, list[tuple[QuantizedWeight, str]]] = {}
-        self.tables = {tie.layer: table for table, tie in plan.ties.items()}
+        self.tables = {tie.layer: table for table, tie in plan.ties.items() if table in plan.weights}
         layers = [plan.graph.node(slot.node) for slot in plan.weights if slot.input == 1]
         self.biased = {plan.bias_slot(layer): layer for layer in layers if plan.bias(layer) is not None}
 
@@ -153,7 +153,7 @@ class _QuantizedGraphBuilder:
         """A dequantized weight. Layers that share a float weight share its codes too, if they got the same."""
         weight = self.plan.weights[slot]
         table = self.tables.get(slot)
-        if table in self.plan.weights and np.may_share_memory(weight.codes, self.plan.weights[table].codes):
+        if table and np.may_share_memory(weight.codes, self.plan.weights[table].codes):
             stored = self._weight(table)
             if not self.plan.ties[table].transposed:
                 return stored

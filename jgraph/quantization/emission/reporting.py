@@ -84,8 +84,10 @@ def _factors(plan: Plan, node: Node) -> LayerFactors | None:
     input_axis = 0
     if (before or after) and is_linear_layer(plan.graph, node):
         ndim = plan.graph.descriptors[node.inputs[1]].ndim
-        is_conv = isinstance(node.op, ops.Conv)
-        input_axis = node.op.weight_order(ndim)[1] if is_conv else 1 - (node.op.weight_axis(1, ndim) or 0)
+        if isinstance(node.op, ops.Conv):
+            input_axis = node.op.weight_order(ndim)[1]
+        else:
+            input_axis = 1 - (node.op.weight_axis(1, ndim) or 0)
     elif after and isinstance(node.op, TrailingNorm | ops.BatchNormalization | ops.Add | ops.Sub):
         if plan.graph.constants.keys().isdisjoint(node.inputs):
             return None

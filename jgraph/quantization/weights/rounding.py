@@ -4,7 +4,7 @@ Compensated rounding lets each weight make up for the rounding of those before i
 the form of LDLQ (Chee et al., 2023), which needs one Cholesky factorization and no inverse.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -120,9 +120,9 @@ def round_compensated(layer: WeightMatrices) -> np.ndarray:
     covariance = layer.covariance
     if covariance is None:
         return round_to_nearest(layer)
-    arrays = {name: covariance.sorted(getattr(layer, name)) for name in ("weight", "scale", "least", "greatest")}
-    layer = replace(layer, **arrays)
-    weight, root = layer.weight, covariance.root
+    weight, scale, least, greatest = map(covariance.sorted, (layer.weight, layer.scale, layer.least, layer.greatest))
+    layer = WeightMatrices(weight, scale, least, greatest, layer.format)
+    root = covariance.root
     diagonal = np.einsum("gkk->gk", root)[:, :, None]
     steps = np.empty_like(weight)
     error = np.empty_like(weight)
@@ -134,14 +134,14 @@ def round_compensated(layer: WeightMatrices) -> np.ndarray:
         carried = weight[:, run] + feedback[:, :, :start] @ error[:, :start]
         for offset, row in enumerate(range(start, start + carried.shape[1])):
             wanted = carried[:, offset] + (feedback[:, offset : offset + 1, start:row] @ error[:, start:row])[:, 0]
-            scale = _row(layer.scale, row)
-            steps[:, row] = layer.nearest(wanted / scale, row)
-            value = steps[:, row] * scale
+            row_scale = _row(scale, row)
+            steps[:, row] = layer.nearest(wanted / row_scale, row)
+            value = steps[:, row] * row_scale
             error[:, row] = weight[:, row] - value
             residue[:, row] = wanted - value
     loss = np.square(residue * diagonal).sum(1)
     nearest = round_to_nearest(layer)
-    nearest_loss = np.square(root @ (weight - nearest * layer.scale)).sum(1)
+    nearest_loss = np.square(root @ (weight - nearest * scale)).sum(1)
     return covariance.unsorted(np.where((nearest_loss < loss)[:, None], nearest, steps))
 
 

@@ -15,7 +15,8 @@ from jgraph.quantization.plan import Plan, Slot, Tie
 
 def find_ties(graph: Graph, weights: Iterable[tuple[Slot, int]]) -> dict[Slot, Tie]:
     """The tie of each table that has one. `weights` are the graph's, with the axes of their output channels."""
-    tables, layers = [], []
+    tables: list[tuple[Slot, int, np.ndarray]] = []
+    layers: list[tuple[Slot, int, np.ndarray]] = []
     for slot, axis in weights:
         node = graph.node(slot.node)
         value = graph.constants[node.inputs[slot.input]]
