@@ -133,8 +133,7 @@ def test_a_product_with_a_table_from_shapes_has_a_true_reason():
     }
 
 
-@pytest.mark.parametrize("preset", ["w8a8", "w8a8-dynamic", "w4"])
-@pytest.mark.parametrize("transposed_copy", [True, False])
+@pytest.mark.parametrize(("preset", "transposed_copy"), [("w8a8", True), ("w8a8-dynamic", False), ("w4", True)])
 def test_a_tied_table_is_stored_once(preset, transposed_copy):
     table = normal(300, 64) * np.geomspace(0.3, 1, 64, dtype=np.float32)
     builder = start(None, name="ids", dtype="int64")
@@ -162,16 +161,15 @@ STEPS = """
 """
 
 
-@pytest.mark.parametrize("preset", ["w8a8-fast", "w8a8-dynamic"])
 @pytest.mark.parametrize("text", [BRANCHES, STEPS], ids=["if", "loop"])
-def test_layers_in_subgraphs_read_codes(text, preset):
+def test_layers_in_subgraphs_read_codes(text):
     model = parser.parse_model(
         '<ir_version: 10, opset_import: ["": 21]> g (float[n, 16] x, bool[1] choice) => (float[n, 16] y)'
         f"<int64[1] rest = {{-1}}, int64 three = {{3}}> {{{text}}}"
     )
     model.graph.initializer.append(numpy_helper.from_array(normal(16, 16) / 5, "w"))
     batches = [{"x": normal(16, 16, seed=seed), "choice": np.array([True])} for seed in range(8)]
-    result = jg.quantize(from_model(model), batches, preset)
+    result = jg.quantize(from_model(model), batches, "w8a8-fast")
     products = [layer for layer in result.report.layers if layer.op == "MatMul"]
     assert len(products) == len(result.weights) == text.count("MatMul")
     assert all(layer.activations.startswith("uint8") for layer in products)

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -28,13 +30,19 @@ def graph():
 
 
 @pytest.fixture(scope="module")
-def quantized(graph):
-    return jg.quantize(graph, X)
+def by_preset(graph):
+    measurements = jg.Measurements(graph, X)
+    return functools.cache(lambda preset: jg.quantize(graph, measurements, preset))
+
+
+@pytest.fixture(scope="module")
+def quantized(by_preset):
+    return by_preset("w8a8")
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_exports_what_it_simulates(graph, preset, tmp_path):
-    result = jg.quantize(graph, X, preset)
+def test_every_preset_exports_what_it_simulates(graph, by_preset, preset, tmp_path):
+    result = by_preset(preset)
     simulated = run(result, UNSEEN)
     assert sqnr(run(graph, UNSEEN), simulated) > (20 if "4" in preset or preset == "fp8" else 30)
     # The runtime's weight-only kernel rounds its input, which only integer mode follows.
@@ -48,8 +56,8 @@ def test_every_preset_exports_what_it_simulates(graph, preset, tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["w8a8", "w4a8"])
-def test_every_layer_runs_on_integer_kernels(graph, preset):
-    kernels = ort_op_types(jg.quantize(graph, X, preset))
+def test_every_layer_runs_on_integer_kernels(by_preset, preset):
+    kernels = ort_op_types(by_preset(preset))
     assert (kernels["QLinearConv"], kernels["QLinearAdd"], kernels["QGemm"], kernels["QuantizeLinear"]) == (4, 1, 1, 1)
 
 
@@ -88,7 +96,7 @@ def test_movers_share_their_inputs_parameters():
         (ops.Flatten(),),
         (ops.Gemm(), normal(36, 3)),
     )
-    result = jg.quantize(graph, normal(16, 2, 4, 4))
+    result = jg.quantize(graph, normal(16, 2, 4, 4), "w8a8-fast")
     assert len({str(parameters(result, name)) for name in ("n0", "n1", "n2", "n3")}) == 1
     assert ort_op_types(result)["QuantizeLinear"] == 1
 
@@ -105,21 +113,21 @@ def test_a_concat_between_layers_takes_the_union_without_requantizing():
 
 
 def test_given_ranges_win(graph):
-    result = jg.quantize(graph, X, ranges={"stem/relu": (0, 2.55), "pool": (0, 5.1)})
+    result = jg.quantize(graph, X, jg.Recipe(repair=False), ranges={"stem/relu": (0, 2.55), "pool": (0, 5.1)})
     assert parameters(result, "stem/relu") == (np.float32(0.01), 0)
     assert parameters(result, "pool") == (np.float32(0.02), 0)
 
 
 def test_a_range_given_before_an_absorbed_relu_counts(graph):
-    assert parameters(jg.quantize(graph, X, ranges={"add": (-9, 2.55)}), "relu_1") == (np.float32(0.01), 0)
+    assert parameters(jg.quantize(graph, X, "w8a8-fast", ranges={"add": (-9, 2.55)}), "relu_1") == (np.float32(0.01), 0)
 
 
 def test_a_range_that_goes_unused_is_reported(graph):
     assert "'fc' go unused" in jg.quantize(graph, X, "w8a8-fast", ranges={"fc": (0, 1)}).report.warnings[0]
 
 
-def test_calibrated_ranges_need_no_data(graph):
-    result, expected = jg.quantize(graph, ranges=jg.calibrate(graph, X)), jg.quantize(graph, X, "w8a8-fast")
+def test_calibrated_ranges_need_no_data(graph, by_preset):
+    result, expected = jg.quantize(graph, ranges=jg.calibrate(graph, X)), by_preset("w8a8-fast")
     assert result.nodes == expected.nodes
     for name, value in expected.constants.items():
         np.testing.assert_allclose(result.constants[name], value, rtol=1e-6, err_msg=name)
@@ -139,7 +147,7 @@ def test_rules_apply_in_order(graph):
 
 
 def test_a_target_with_vnni_takes_all_8_bits(graph):
-    result = jg.quantize(graph, X, jg.Recipe("w8a8-fast", target="onnxruntime-vnni"))
+    result = jg.quantize(graph, ranges=jg.static_ranges(graph), target="onnxruntime-vnni")
     assert np.abs(result.weights["stem"].codes).max() == 127
 
 
@@ -157,7 +165,7 @@ def test_attention_and_indices_stay_in_float():
         [builder.add(ops.Add(), normed, builder.add(ops.MatMul(), mixed, normal(16, 16), name="out"))]
     )
     data = {"x": np.random.default_rng(0).integers(0, 50, (32, 6)), "mask": np.zeros((32, 1, 6), np.float32)}
-    result = jg.quantize(graph, data)
+    result = jg.quantize(graph, data, jg.Recipe(repair=False))
     assert {name.removesuffix("/equalized") for name in quantized_tensors(result)} == {"norm", "mixed"}
     assert list(result.weights) == ["embed", "q", "k", "v", "out"]
     assert {"norm", "scores", "softmax"} <= result.report.float_layers.keys()
@@ -169,7 +177,7 @@ def test_half_precision_keeps_its_interface():
     builder = start(None, 8, dtype="float16")
     graph = builder.build([builder.add(ops.Gemm(), "x", normal(8, 4).astype(np.float16))])
     x = normal(32, 8).astype(np.float16)
-    y = run_ort(jg.quantize(graph, x), x)
+    y = run_ort(jg.quantize(graph, x, "w8a8-fast"), x)
     assert y.dtype == np.float16
     assert sqnr(run(graph, x), y) > 30
 
@@ -180,7 +188,7 @@ def test_a_shared_weight_is_stored_once():
     graph = builder.build(
         [builder.add(ops.Gemm(), builder.add(ops.Relu(), builder.add(ops.Gemm(), "x", weight)), weight)]
     )
-    result = jg.quantize(graph, x := normal(32, 32))
+    result = jg.quantize(graph, x := normal(32, 32), jg.Recipe(repair=False))
     assert len(result.weights) == 2
     assert result.nbytes < 1500
     assert sqnr(run(graph, x), run_ort(result, x)) > 28

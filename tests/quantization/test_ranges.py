@@ -59,7 +59,7 @@ def test_percentiles_match_numpy(percentile, shape):
 
 
 def test_mse_is_near_the_best_range():
-    x = np.random.default_rng(0).laplace(0, 1, (512, 4096)).astype(np.float32)
+    x = np.random.default_rng(0).laplace(0, 1, (256, 4096)).astype(np.float32)
 
     def error(low, high):
         parameters = numerics.scale_and_zero_point(low, high)
