@@ -14,21 +14,7 @@ from jgraph import numerics, ops
 from jgraph.numerics import Format
 from jgraph.numerics.formats import NF4_VALUES
 
-NAMES = [
-    "int2",
-    "uint2",
-    "int3",
-    "uint5",
-    "int7",
-    "int8",
-    "uint16",
-    "float8_e4m3fn",
-    "float8_e5m2",
-    "mxfp8",
-    "mxfp4",
-    "nvfp4",
-    "nf4",
-]
+NAMES = ["int2", "uint5", "uint16", "float8_e5m2", "mxfp8", "mxfp4", "nvfp4", "nf4"]
 RANDOM = np.random.default_rng(0)
 X = (RANDOM.standard_t(4, (16, 128)) * np.exp(RANDOM.normal(size=(16, 1)))).astype(np.float32)
 

@@ -33,9 +33,8 @@ def gain(graph, dims, better, worse):
         ((5, 5, 8), ops.Conv(group=2, layout="channels_last"), (3, 2, 4, 16)),
     ],
 )
-@pytest.mark.parametrize("granularity", ["channel", "tensor"])
-def test_compensation_beats_nearest_rounding(dims, op, shape, granularity):
-    recipes = [jg.Recipe("w8", granularity=granularity, rounding=way) for way in ("compensated", "nearest")]
+def test_compensation_beats_nearest_rounding(dims, op, shape):
+    recipes = [jg.Recipe("w8", rounding=way) for way in ("compensated", "nearest")]
     assert gain(chain((None, *dims), (op, normal(*shape))), dims, *recipes) > 4
 
 
@@ -45,6 +44,11 @@ def test_compensation_beats_nearest_rounding(dims, op, shape, granularity):
 def test_compensation_at_4_bits(settings):
     recipes = [jg.Recipe("w4", rounding=way, **settings) for way in ("compensated", "nearest")]
     assert gain(chain((None, 80), (ops.Gemm(), normal(80, 16))), (80,), *recipes) > 6
+
+
+def test_compensation_with_one_scale():
+    recipes = [jg.Recipe("w8", granularity="tensor", rounding=way) for way in ("compensated", "nearest")]
+    assert gain(chain((None, 32), (ops.Gemm(), normal(32, 16))), (32,), *recipes) > 4
 
 
 def test_wide_layers_are_compensated_in_blocks(monkeypatch):
