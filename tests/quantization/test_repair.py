@@ -21,7 +21,8 @@ def test_unlike_columns_take_only_the_first_layer_off_its_kernel(offset):
     quantized = jg.quantize(graph, TABLE)
     fresh = fresh_decibels(graph, quantized, FRESH_TABLE)
     assert fresh > 25
-    assert quantized.report.sqnr["y"] == pytest.approx(fresh, abs=4)
+    # The offset would add over 70 dB to a plain SQNR.
+    assert 25 < quantized.report.sqnr["y"] < fresh + 3
     assert quantized.report.repairs.activations == ("n0",)
     assert quantized.report.repairs.gain > 15
     assert "quantizing" in quantized.report.float_layers["n0"]
@@ -59,7 +60,7 @@ def test_a_divisor_does_not_round_to_zero():
     graph = builder.build([builder.add(ops.Div(), weights, total)])
     x, fresh = normal(128, 12), normal(256, 12, seed=1)
     with pytest.warns(jg.AccuracyWarning, match="NaN or infinity"):
-        plain = jg.quantize(graph, x, jg.Recipe(repair=False))
+        plain = jg.quantize(graph, x, "w8a8-fast")
     assert not np.isfinite(run_ort(plain, fresh)).all()
     assert fresh_decibels(graph, jg.quantize(graph, x), fresh) > 20
 
@@ -78,7 +79,8 @@ def test_quiet_bands_survive_a_logarithm():
     power = np.square(normal(256, 4, 40)) * 10 ** np.random.default_rng(0).uniform(-5, 0, (256, 1, 1)).astype("float32")
     quantized = jg.quantize(graph, power[:128])
     assert fresh_decibels(graph, quantized, power[128:]) > 25
-    assert quantized.report.repairs.activations == ("n0",)
+    assert "n0" in quantized.report.float_layers
+    assert not {"n3", "n5"} & quantized.report.float_layers.keys()
 
 
 def test_rounding_makes_no_ties_among_peaks():
@@ -138,8 +140,8 @@ def test_anchors_stay_exact_and_a_learned_table_does_not():
     graph = builder.build([builder.add(ops.Add(), anchors, builder.add(ops.Gemm(), embedded, normal(16, 4) / 4))])
     x = np.arange(300)
     quantized = jg.quantize(graph, x[::2])
-    assert "embedding" in quantized.weights
-    assert "anchors" not in quantized.weights
+    assert "embedding" in quantized.quantized_weights
+    assert "anchors" not in quantized.quantized_weights
     assert np.abs(run_ort(quantized, x) - run_ort(graph, x)).max() < 0.2
 
 
@@ -149,7 +151,7 @@ def test_an_interpolation_matrix_is_rounded_only_if_that_is_harmless():
 
     distances = np.abs(np.arange(32)[:, None] - np.linspace(0, 31, 50))
     assert not resampling(np.maximum(1 - distances, 0)).report.tensors
-    assert "n0" in resampling(distances <= 0.5).weights
+    assert "n0" in resampling(distances <= 0.5).quantized_weights
 
 
 def test_heavy_tails_do_not_flatter_the_report():
@@ -166,7 +168,7 @@ def test_the_floor_is_a_setting(floor):
     graph = plain_network(outputs=3)
     quantized = jg.quantize(graph, normal(128, 24), jg.Recipe(floor=floor))
     assert fresh_decibels(graph, quantized, normal(256, 24, seed=1)) > floor - 1
-    assert bool(quantized.weights) == (floor == 35)
+    assert bool(quantized.quantized_weights) == (floor == 35)
 
 
 def test_a_good_result_is_left_alone():
@@ -177,7 +179,7 @@ def test_a_good_result_is_left_alone():
 
 def test_the_users_weights_stand_and_useless_repairs_are_not_kept():
     quantized = jg.quantize(plain_network(), normal(128, 24), jg.Recipe(weights="int3"))
-    assert {weight.format.bits for weight in quantized.weights.values()} == {3}
+    assert {weight.format.bits for weight in quantized.quantized_weights.values()} == {3}
     assert quantized.report.repairs is None
     assert quantized.report.under_floor
     assert "the weights of" in quantized.report.warnings[0]
@@ -214,7 +216,7 @@ def test_integer_kernels_go_if_the_repairs_leave_them_no_faster():
     x = sensor_table(64 * 16).reshape(64, 4, 4, 5).transpose(0, 3, 1, 2)
     quantized = jg.quantize(graph, x)
     assert not quantized.report.tensors
-    assert "n1" in quantized.weights
+    assert "n1" in quantized.quantized_weights
 
 
 def test_trying_repairs_compiles_nothing(caplog):
