@@ -19,12 +19,20 @@ def graph():
     return residual_network()
 
 
-@pytest.mark.parametrize("recipe", ["w8a8-fast", "w8a8-dynamic"])
-def test_backward_passes_rank_as_the_sweep_does(graph, recipe):
-    estimated, exact = (jg.sensitivity(graph, images(1024), recipe, exact=exact).errors for exact in (False, True))
+def test_backward_passes_rank_as_the_sweep_does(graph):
+    measurements = jg.Measurements(graph, images(1024))
+    estimated, exact = (jg.sensitivity(graph, measurements, exact=exact).errors for exact in (False, True))
     pairs = np.array([(estimated[source], error) for source, error in exact.items()])
     assert spearmanr(*pairs.T).statistic > 0.95
     np.testing.assert_allclose(*pairs.T, rtol=0.2)
+
+
+def test_backward_passes_weigh_dynamic_quantizers_too():
+    graph = chain((None, 16), (ops.Gemm(), normal(16, 16)))
+    measurements = jg.Measurements(graph, normal(256, 16))
+    estimated, exact = (jg.sensitivity(graph, measurements, "w8a8-dynamic", exact=x).errors for x in (False, True))
+    assert [kind for kind, _ in sorted(exact)] == ["activation", "weights"]
+    assert estimated == pytest.approx(exact, rel=0.2)
 
 
 def test_the_sweep_measures_what_quantizing_one_layer_does(graph):
@@ -84,9 +92,9 @@ def test_tuning_to_an_accuracy_limit():
         ({"accuracy_drop": 0.1}, "needs labels"),
     ],
 )
-def test_goals_that_cannot_be_met(graph, goal, message):
+def test_goals_that_cannot_be_met(goal, message):
     with pytest.raises(jg.Error, match=message):
-        jg.tune(graph, X, **goal)
+        jg.tune(chain((None, 16), (ops.Gemm(), normal(16, 16))), normal(64, 16), **goal)
 
 
 def test_finetuning_gains_and_exports(graph):

@@ -4,6 +4,7 @@ import pytest
 import jgraph as jg
 from jgraph import ops
 from jgraph.quantization import Measurements
+from jgraph.quantization.emission.emitter import to_graph
 from jgraph.quantization.preparation import prepare
 from jgraph.quantization.steps import ACTIVATION_STEPS, run_steps
 from tests.quantization.models import chain, normal, run, start, uneven_network
@@ -24,9 +25,14 @@ def equalized(graph, x):
 def test_it_keeps_the_function_and_cuts_the_error(activation):
     graph, x, unseen = uneven_network(activation), normal(64, 3, 6, 6), normal(16, 3, 6, 6, seed=9)
     assert "n1" in equalized(graph, x)
-    plain, even = (jg.quantize(graph, x, jg.Recipe(equalize=on, repair=False)) for on in (False, True))
+    # These need no check, which would only cost compilations.
+    measurements = Measurements(graph, x)
+    even, plain = (
+        to_graph(run_steps(prepare(graph, jg.Recipe(equalize=on, repair=False), None), measurements))
+        for on in (True, False)
+    )
     assert sqnr(run(graph, unseen), run_ort(even, unseen)) > sqnr(run(graph, unseen), run_ort(plain, unseen)) + 4
-    assert sqnr(run(even, unseen), run_ort(even, unseen)) > 40
+    assert sqnr(run(even, unseen, integer=True), run_ort(even, unseen)) > 40
     assert all(name.startswith(("Q", "Dequantize", "Transpose")) for name in ort_op_types(even))
 
 

@@ -154,7 +154,7 @@ def test_extremes_are_kept(place, size):
     x[place, 3] = 100
     data = np.split(x, 40 // size)
     assert jg.calibrate(graph, data)["x"] == (-1, 100)
-    assert jg.quantize(graph, data, jg.Recipe(observer="minmax", equalize=False)).report.tensors[0].high == 100
+    assert jg.quantize(graph, data, "w8a8-fast").report.tensors[0].high == 100
 
 
 def test_a_percentile_has_two_sides():
