@@ -1,6 +1,6 @@
 """What each of the quantizer's heuristics is worth: the change in SQNR when only that one is taken out.
 
-python -m benchmarks.ablation [MODEL ...] [--calibration N] [--scored N]
+python -m benchmarks.ablation [MODEL ...] [--calibration N] [--scored N] [--only WORD ...]
 
 A model is a classifier of JGRAPH_MODELS or a file in JGRAPH_DATA's onnx folder. The repair is off, since it would make
 up for what is taken out. A figure is the worst output's SQNR against its spread in ONNX Runtime, on other samples.
@@ -9,7 +9,7 @@ up for what is taken out. A figure is the worst output's SQNR against its spread
 import argparse
 import contextlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -78,12 +78,12 @@ def load(name: str, calibration: int, scored: int) -> tuple[Path, list[Inputs], 
     return path, files.batches(name, "calibration", calibration), files.batches(name, "validation", scored)
 
 
-def ablate(path: Path, calibration: list[Inputs], scored: list[Inputs]) -> list[float]:
+def ablate(path: Path, calibration: list[Inputs], scored: list[Inputs], variants: Iterable[Variant]) -> list[float]:
     """The default's SQNR, and then each variant's."""
     graph, exact = jg.load(path), files.outputs(path, scored)
     measurements = Measurements(graph, calibration)
     results = []
-    for variant in (Variant(), *VARIANTS.values()):
+    for variant in (Variant(), *variants):
         with contextlib.ExitStack() as stack:
             for name, value in variant.constants.items():
                 stack.enter_context(mock.patch(f"jgraph.quantization.{name}", value))
@@ -99,10 +99,12 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--calibration", type=int, default=32)
     parser.add_argument("--scored", type=int, default=48)
+    parser.add_argument("--only", nargs="+", default=[""], help="take out only the heuristics with these words")
     arguments = parser.parse_args()
-    print("| Model | Default, dB |", " | ".join(VARIANTS), "|")
+    variants = {name: each for name, each in VARIANTS.items() if any(word in name for word in arguments.only)}
+    print("| Model | Default, dB |", " | ".join(variants), "|")
     for name in arguments.models:
-        default, *others = ablate(*load(name, arguments.calibration, arguments.scored))
+        default, *others = ablate(*load(name, arguments.calibration, arguments.scored), variants.values())
         print(f"| {name} | {default:.1f} |", " | ".join(f"{x - default:+.1f}" for x in others), "|", flush=True)
 
 
