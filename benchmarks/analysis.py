@@ -1,6 +1,6 @@
-"""Sensitivity, tuning and kept measurements: what each costs and what it gives.
+"""Sensitivity, tuning, kept measurements and many input lengths: what each costs and what it gives.
 
-python -m benchmarks.analysis sensitivity|tune|reuse [MODEL ...]
+python -m benchmarks.analysis sensitivity|tune|reuse|lengths [MODEL ...]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from scipy.stats import spearmanr
 
@@ -85,8 +86,22 @@ def reuse(model: str) -> str:
     )
 
 
+def lengths(model: str) -> str:
+    """For a text model: 200 sequences of one length, and then of every length from 8 up with the same mean."""
+    graph, random = jg.load(model_path(model)), np.random.default_rng(0)
+
+    def seconds(sizes: list[int]) -> float:
+        sequences = [random.integers(1000, 20000, (1, size)) for size in sizes]
+        data = [{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in sequences]
+        jax.clear_caches()
+        return timed(lambda: jg.quantize(graph, data, jg.Recipe(repair=False)))[1]
+
+    one, many = seconds([108] * 200), seconds(list(range(8, 208)))
+    return f"one length takes {one:.1f} s, and 200 take {many:.1f} s, which is {many / one:.1f} times as long"
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (sensitivity, tune, reuse)}
+    parts = {part.__name__: part for part in (sensitivity, tune, reuse, lengths)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("models", nargs="*", default=["mobilenetv2_100"])
