@@ -211,6 +211,3 @@ class OnnxEmitter:
         name = self.fresh(f"{node_name}/input{index}")
         self.arrays[name] = np.asarray(operand)
         return name
-
-
-Emitter = OnnxEmitter
