@@ -50,14 +50,16 @@ def jgraph(capsys):
 
 
 def test_quantize_then_inspect_and_evaluate(jgraph):
-    summary = jgraph("quantize model.onnx --data photos --normalize 0..1 -o int8.onnx --report report.html")
+    summary = jgraph(
+        "quantize model.onnx --data photos --normalize 0..1 --recipe w8a8-fast -o int8.onnx --report r.html"
+    )
     measured = sqnr(run_ort("model.onnx", X), run_ort("int8.onnx", X))
     assert measured > 25
     assert float(re.search(r"SQNR\s+([\d.]+)\s+dB", summary)[1]) == pytest.approx(measured, abs=0.1)
     assert "ONNX Runtime" in summary
     assert "Wrote int8.onnx" in summary
     assert len(summary.splitlines()) <= 20
-    assert "<script>" not in Path("report.html").read_text(encoding="utf-8")
+    assert "<script>" not in Path("r.html").read_text(encoding="utf-8")
     assert "Recipe w8a8" in jgraph("inspect int8.onnx")
     assert r"[red]<script>\x1b[2J" in jgraph("inspect int8.onnx --nodes --diagram graph.dot")
     assert Path("graph.dot").read_text(encoding="utf-8").startswith("digraph")
@@ -77,7 +79,8 @@ def test_sensitivity(jgraph):
     assert "more rows" in jgraph("sensitivity model.onnx --data x.npy --top 2")
 
 
-def test_demo(jgraph):
+def test_demo(jgraph, monkeypatch):
+    monkeypatch.setattr("jgraph.cli.digits.CALIBRATION_SAMPLES", 32)
     summary = jgraph("demo -o demo")
     images, labels = np.load("demo/test.npz").values()
     accuracy = np.mean(run_ort("demo/digits.int8.onnx", images).argmax(1) == labels)
@@ -111,7 +114,8 @@ def test_the_suffix_chooses_the_target(jgraph):
     summary = jgraph("quantize model.onnx --data x.npy --recipe w8a8-fast -o out.cc")
     assert "litert-micro" in summary
     assert "Peak activations" in summary
-    assert "LiteRT" in jgraph("quantize model.onnx --data x.npy --recipe w8a8-fast --integer-ends -o out.tflite")
+    summary = jgraph("quantize model.onnx --data x.npy --recipe w8a8-fast --integer-ends -o out.tflite")
+    assert "ai-edge-litert" in summary
     written = jg.load("out.tflite")
     assert written.descriptor(written.inputs[0]).dtype == np.int8
     scores = jgraph("evaluate out.tflite --data x.npy --reference model.onnx --target litert-micro")
