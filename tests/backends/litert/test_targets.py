@@ -1,6 +1,7 @@
 """Quantized .tflite files in the default interpreter, tflite-micro and Vela."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ import jgraph as jg
 from jgraph import ops
 from jgraph.errors import UnsupportedError
 from jgraph.ir import Descriptor, GraphBuilder, evaluate
+from jgraph.passes.simplify import simplify
+from jgraph.targets import get_target
 from tests import tflite
 from tests.backends.litert import files
 from tests.backends.litert.networks import NETWORKS, samples
-from tests.support import sqnr
+from tests.support import ort_session, sqnr
 
 
 @pytest.fixture
@@ -23,15 +26,28 @@ def path(tmp_path):
 @functools.cache
 def quantized(name, preset, target):
     graph = NETWORKS[name]()
-    data = None if preset in ("w8", "w4", "w8a8-dynamic") else samples(graph, 32)
-    return jg.quantize(graph, data, jg.Recipe(preset, target=target))
+    if preset in ("w8", "w4", "w8a8-dynamic"):
+        return jg.quantize(graph, None, preset, target=target)
+    if name == "transformer":  # The tensors inside its norms exist only while the quantizer runs.
+        return jg.quantize(graph, samples(graph, 32), preset, target=target)
+    # Ranges from ONNX Runtime spare the compiling that calibration and its check would take.
+    graph = get_target(target).decomposed(simplify(graph))
+    floats = [node.output for node in graph.nodes if graph.descriptors[node.output].dtype == np.float32]
+    feeds = {graph.inputs[0]: samples(graph, 32)}
+    values = feeds | dict(zip(floats, run_in_onnx_runtime(replace(graph, outputs=tuple(floats)), feeds)))
+    ranges = {name: (float(x.min()), float(x.max())) for name, x in values.items()}
+    return jg.quantize(graph, None, preset, target=target, ranges=ranges)
+
+
+def run_in_onnx_runtime(graph, feeds):
+    return ort_session(graph, optimize=False).run(list(graph.outputs), feeds)
 
 
 @functools.cache
 def example(name):
     graph = NETWORKS[name]()
     x = samples(graph, 1, seed=1)
-    return x, np.asarray(jg.compile(graph)(x))
+    return x, run_in_onnx_runtime(graph, {graph.inputs[0]: x})[0]
 
 
 def run(graph, path, x):
@@ -44,13 +60,12 @@ def test_micro_files_are_integer_throughout_and_vela_takes_them(name, path):
     jg.save(graph, path)
     assert files.tensor_types(path) == {"INT8", "INT32"} and not graph.report.float_layers
     assert sqnr(expected, files.run_micro(path, x)) > 25
-    assert jg.check_export(graph, path, x).exact
     assert files.cpu_operators_in_vela(path) == 0
 
 
-@pytest.mark.parametrize("name", ["mobile", "detector"])
-def test_integer_mode_equals_the_default_interpreter(name, path):
-    graph, (x, _) = quantized(name, "w8a8-fast", "litert"), example(name)
+@pytest.mark.parametrize(("name", "target"), [("mobile", "litert"), ("detector", "litert-micro")])
+def test_integer_mode_equals_the_file(name, target, path):
+    graph, (x, _) = quantized(name, "w8a8-fast", target), example(name)
     jg.save(graph, path)
     assert jg.check_export(graph, path, x).exact
 
@@ -70,8 +85,6 @@ def test_micro_runs_16_bit_activations(path):
         ("mobile", "w8a8-dynamic", "INT8", 36),
         ("mobile", "w8", "INT8", 42),
         ("recurrent", "w8", "INT8", 42),
-        ("transformer", "w8a8-dynamic", "INT8", 33),
-        ("transformer", "w4", "INT4", 15),
     ],
 )
 def test_xnnpack_takes_the_whole_file(name, preset, weights, least, path):
@@ -79,8 +92,15 @@ def test_xnnpack_takes_the_whole_file(name, preset, weights, least, path):
     jg.save(graph, path)
     assert weights in files.tensor_types(path) and files.xnnpack_takes_all(path)
     assert sqnr(expected, run(graph, path, x)) > least
-    if preset in ("w8a8-dynamic", "w4") and name == "transformer":
-        assert "DEQUANTIZE" not in files.operator_codes(path)
+
+
+@pytest.mark.parametrize("preset", ["w8a8-dynamic", "w4"])
+def test_dense_layers_run_on_their_stored_codes(preset, path):
+    graph, (x, _) = quantized("transformer", preset, "litert"), example("transformer")
+    jg.save(graph, path)
+    assert "DEQUANTIZE" not in files.operator_codes(path) and files.xnnpack_takes_all(path)
+    # With int4 weights the kernel also rounds its input to 8 bits, which fake-quant does not.
+    assert sqnr(np.asarray(jg.compile(graph)(x)), run(graph, path, x)) > 30
 
 
 def test_the_ends_are_float_or_integers_as_asked(path):
@@ -103,7 +123,7 @@ def test_integer_ends_need_a_scale(path):
 @pytest.mark.parametrize("preset", ["w8", "w4a8", "w8a8-dynamic"])
 def test_micro_refuses_what_it_cannot_run(preset):
     with pytest.raises(UnsupportedError, match=f"litert-micro cannot run the recipe {preset}"):
-        quantized("mobile", preset, "litert-micro")
+        jg.quantize(NETWORKS["mobile"](), None, preset, target="litert-micro")
 
 
 @pytest.mark.parametrize(("preset", "tied"), [("w8", True), ("w4", False)])

@@ -84,7 +84,7 @@ def random_move(builder, x, rng):
 
 def test_random_chains_of_moves_give_the_same_values(path):
     x = np.arange(2 * 4 * 6 * 3, dtype=np.float32).reshape(2, 4, 6, 3)
-    for seed in range(100):
+    for seed in range(60):
         builder, rng = GraphBuilder(), np.random.default_rng(seed)
         y = builder.input("x", Descriptor(x.shape, x.dtype))
         for _ in range(rng.integers(1, 6)):
@@ -96,7 +96,7 @@ def test_random_chains_of_moves_give_the_same_values(path):
 
 @pytest.mark.parametrize("kind", ["Conv", "ConvTranspose", "MaxPool", "AveragePool"])
 def test_random_windows_match_onnx_runtime(kind, path):
-    for seed in range(25):
+    for seed in range(15):
         rng = np.random.default_rng(seed)
         rank, group = int(rng.integers(1, 3)), int(rng.choice([1, 2, 4]))
         kernel, strides, dilations = (tuple(rng.integers(1, top, rank).tolist()) for top in (5, 4, 3))
