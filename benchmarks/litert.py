@@ -2,6 +2,7 @@
 
     python -m benchmarks.litert accuracy [MODEL ...] --peer PYTHON
     python -m benchmarks.litert speed [MODEL ...] --peer PYTHON
+    python -m benchmarks.litert vela [MODEL ...]
     python -m benchmarks.litert tiny
 
 PYTHON is an interpreter that has ai-edge-quantizer. Files are kept in --folder, and those found there are used again.
@@ -78,7 +79,10 @@ def encode(samples: np.ndarray, interpreter: Interpreter) -> np.ndarray:
     if tuple(details["shape"][1:]) != samples.shape[1:]:
         samples = samples.transpose(0, 2, 3, 1)
     scale, zero_point = details["quantization"]
-    return (np.rint(samples / scale) + zero_point).clip(-128, 127).astype(np.int8) if scale else samples
+    if not scale:
+        return samples
+    limits = np.iinfo(details["dtype"])
+    return (np.rint(samples / scale) + zero_point).clip(limits.min, limits.max).astype(details["dtype"])
 
 
 def run(path: Path, samples: np.ndarray, engine: str = "litert", tensor: int | None = None) -> np.ndarray:

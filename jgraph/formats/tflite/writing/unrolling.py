@@ -11,7 +11,7 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.errors import ShapeError
-from jgraph.formats.tflite.writing.expansion import Expansion, Rule
+from jgraph.formats.tflite.writing.expansion import Expansion, Operand, Rule
 from jgraph.ir import Graph, Node, Op
 from jgraph.ir.inference import infer
 from jgraph.ir.range_rules import SameAsInput
@@ -117,7 +117,7 @@ class _Direction:
         e, op = self.e, self.op
         recurrent = self._gates(self._bias(), op.gates, 2 * op.gates)
         if isinstance(op, ops.GRU) and op.linear_before_reset:
-            recurrent = e(Mul, recurrent, np.repeat(np.float32([1, 1, 0]), op.hidden_size))
+            recurrent = e(Mul, recurrent, np.repeat(np.array([1, 1, 0], np.float32), op.hidden_size))
         return e(Add, self._gates(self._bias(), 0, op.gates), recurrent)
 
     def _rows(self, index: int, first: int, end: int) -> str:
@@ -188,7 +188,8 @@ def _branch(e: Expansion, op: ops.If, condition: str, *captured: str) -> bool | 
     fitting = results[0] or results[1]
     if not fitting or (None in results and not all(is_float(e.descriptor(name).dtype) for name in fitting)):
         return None
-    choices = zip(*(result or [np.nan] * len(fitting) for result in results))
+    missing: list[Operand] = [np.nan] * len(fitting)
+    choices = zip(*(result or missing for result in results))
     return e.finish_with([e(ops.Where(), e.reshape(condition, ()), *choice) for choice in choices])
 
 
