@@ -41,7 +41,6 @@ SUMMARY_SAMPLES = 128
 CHECK_SAMPLES = 16
 # A language model's sample holds many predictions, and is slow to run.
 SUMMARY_PASSAGES = 8
-LEAST_VOCABULARY = 8192
 DETAIL_ROWS = 20
 
 
@@ -154,6 +153,8 @@ def _split(data: "Batches", reading: DataOptions) -> tuple["Batches", "Batches",
 
 
 def _is_language_model(data: "Batches") -> bool:
+    from jgraph.analysis.choosing import LEAST_VOCABULARY
+
     return bool(data.inputs.tokens.ids) and data.inputs.widest_output >= LEAST_VOCABULARY
 
 

@@ -136,11 +136,15 @@ def test_a_language_model_from_text(jgraph):
     table, head = rng.normal(size=(40, 32)).astype(np.float32), rng.normal(size=(32, 40)).astype(np.float32) / 6
     builder = jg.GraphBuilder()
     ids = builder.input("input_ids", jg.Descriptor((1, 4), np.int64, ("N", "T")))
-    jg.save(builder.build([builder.add(jg.ops.MatMul(), builder.add(jg.ops.Gather(0), table, ids), head)]), "lm.onnx")
+    past = builder.input("past_0", jg.Descriptor((1, 2, 32), np.float32, ("N", "P", None)))
+    embedded = builder.add(jg.ops.Gather(0), table, ids)
+    outputs = [builder.add(jg.ops.MatMul(), embedded, head), builder.add(jg.ops.Concat(1), past, embedded)]
+    jg.save(builder.build(outputs), "lm.onnx")
     write_tokenizer(Path(), words)
     Path("text.txt").write_text(" ".join(rng.choice(words, 800)))
     summary = jgraph("quantize lm.onnx --recipe w8 --data text.txt --tokenizer tokenizer.json --length 8 -o out.onnx")
     assert "Perplexity" in summary
+    assert "for a decoding step" in " ".join(summary.split())
     assert "68 unseen samples" in " ".join(summary.split())  # Of 100 passages, 32 calibrate.
 
 
