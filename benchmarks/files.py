@@ -2,12 +2,14 @@
 
 python -m benchmarks.files [NAME ...] [--quantizers ...]
 
-Image models get photos, scaled to their input range. The others get seeded noise in theirs.
+Image models get photos, scaled to their input range. A file-type model gets files of many types from
+Python's own installation. The others get seeded noise in their range.
 """
 
 import argparse
 import functools
 import json
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -22,6 +24,20 @@ SAMPLES = {"calibration": 32, "validation": 16}
 QUANTIZERS = ("ort minmax", "nncf", "jgraph")
 
 
+@functools.cache
+def files_by_suffix() -> list[list[Path]]:
+    found: dict[str, list[Path]] = {}
+    for path in sorted(Path(sysconfig.get_path("purelib")).glob("*/*/*.*")):
+        if path.is_file() and 2048 < path.stat().st_size < 2**20:
+            found.setdefault(path.suffix, []).append(path)
+    return list(found.values())
+
+
+def file_of_any_type(random: np.random.Generator) -> Path:
+    paths = files_by_suffix()[random.integers(len(files_by_suffix()))]
+    return paths[random.integers(len(paths))]
+
+
 def batches(name: str, split: str, count: int | None = None) -> list[Inputs]:
     """So many inputs for a file, from the "calibration" or the "validation" photos or seed."""
     specs = json.loads((folder("JGRAPH_DATA") / "onnx" / "inputs.json").read_text())[f"{name}.onnx"]
@@ -33,7 +49,7 @@ def batches(name: str, split: str, count: int | None = None) -> list[Inputs]:
             image = Image.open(file).convert("RGB" if shape[1] == 3 else "L").resize((shape[3], shape[2]))
             values = np.atleast_3d(image).transpose(2, 0, 1)[None] / 255
         elif dtype == "int32":
-            values = np.resize(np.frombuffer(file.read_bytes(), np.uint8), shape) / high
+            values = np.resize(np.frombuffer(file_of_any_type(random).read_bytes(), np.uint8), shape) / high
         else:
             values = random.random(shape)
         return np.asarray(low + values * (high - low)).astype(dtype)

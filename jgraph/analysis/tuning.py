@@ -31,7 +31,7 @@ from jgraph.quantization.precision.upgrades import WIDE_ACTIVATIONS, weight_coun
 from jgraph.quantization.preparation import prepare
 from jgraph.quantization.quantizer import RecipeLike, choose_recipe
 from jgraph.quantization.recipe import Recipe, Rule
-from jgraph.quantization.settings import FLOAT, FormatName, Settings
+from jgraph.quantization.settings import FormatName, Settings
 from jgraph.quantization.steps import ACTIVATION_STEPS, WEIGHT_STEPS, run_steps
 from jgraph.tables import Bytes, Table
 from jgraph.targets import Target
@@ -245,7 +245,7 @@ def _with_repairs_as_rules(measurements: Measurements, recipe: Recipe) -> Recipe
     if plan.target.integer_only:
         promoted = plan.repairs.activations if plan.repairs else ()
         return plain.with_rules(*(Rule(x, activations=WIDE_ACTIVATIONS, symmetric_activations=True) for x in promoted))
-    return plain.with_rules(*(Rule(name, activations=FLOAT) for name in plan.excluded if name in names))
+    return plain.with_rules(*(Rule(name, activations="float") for name in plan.excluded if name in names))
 
 
 def _accuracy(plan: Plan, measurements: Measurements) -> tuple[float, float]:

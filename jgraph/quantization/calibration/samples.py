@@ -106,6 +106,7 @@ class Samples:
         has_rows = all(descriptor.ndim for descriptor in descriptors)
         independent = has_rows and fixed != 1 and backends.keeps_samples_apart(graph)
         resizable = independent and all(descriptor.dynamic[0] for descriptor in descriptors)
+        piece: int | None
         if resizable:
             piece = _piece_size(graph, source, mesh)
         elif isinstance(source, SlicedBatches):

@@ -162,7 +162,7 @@ class _Rescaler:
         if item := self.smoothed.get(name):
             node_name = self.builder.fresh(f"{name}/smooth")
             self.builder.add(ops.Mul(), name, 1 / self._broadcast(item), name=node_name, output=item.tensor)
-            self.settings[node_name] = replace(self.settings[self.graph.consumers(name)[0].name], activations=FLOAT)
+            self.settings[node_name] = replace(self.settings[self.graph.consumers(name)[0].name], activations="float")
 
     def _rescale(self, node: Node) -> None:
         op, constants = node.op, self.graph.constants

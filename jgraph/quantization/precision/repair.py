@@ -139,7 +139,7 @@ class _Search:
             return bool((self._shortfalls(order[:count]) <= limits).all())
 
         left = 1 - np.cumsum(self._shares([])[order], axis=0)
-        guess = 1 + np.count_nonzero((left * before / limits).max(1) > 1)
+        guess = 1 + int(np.count_nonzero((left * before / limits).max(1) > 1))
         chosen = order[: shortest_start(len(order), is_enough, guess, self.trials)]
         return self._pruned(chosen, limits)
 
@@ -221,7 +221,8 @@ class _Search:
         promoted = self.promotes[list(chosen)].any(0)
         is_covered = self.promotes.any(1) & ~(self.promotes & ~promoted).any(1)
         amounts = np.ones(len(self.simulation.quantizers))
-        for index in {*chosen, *(i for i in np.flatnonzero(is_covered) if not self.upgrades[i].weights)}:
+        covered: list[int] = [i for i in np.flatnonzero(is_covered).tolist() if not self.upgrades[i].weights]
+        for index in [*chosen, *covered]:
             amounts[self.places[index]] = self.upgrades[index].left
         return amounts
 
@@ -240,11 +241,11 @@ class _Search:
 
     def _cost(self, chosen: Sequence[int]) -> float:
         """The share of the time that these upgrades add, plus that of the size."""
-        time = self.time_model.time(self.promotes[list(chosen)].any(0))
+        time = self.time_model.time(np.asarray(self.promotes[list(chosen)].any(0)))
         return float(max(time / self.time - 1, 0) + self.sizes[list(chosen)].sum())
 
     def _prices(self, is_taken: np.ndarray) -> np.ndarray:
-        promoted = self.promotes[is_taken].any(0)
+        promoted = np.asarray(self.promotes[is_taken].any(0))
         added = self.time_model.time(self.promotes | promoted) - self.time_model.time(promoted)
         return np.maximum(added / self.time, 0) + self.sizes
 

@@ -18,7 +18,6 @@ from jgraph.quantization.placement.flow import final_tensors
 from jgraph.quantization.plan import Plan, Slot
 from jgraph.quantization.precision.simulation import Simulation, with_weights_only
 from jgraph.quantization.precision.upgrades import find_upgrades, may_promote, upgraded
-from jgraph.quantization.settings import FLOAT
 
 
 def avoid_overfitting(plan: Plan, measurements: Measurements) -> Plan:
@@ -124,7 +123,7 @@ class ProtectDesignedConstants:
             for quantizer, scores in zip(simulation.quantizers, simulation.sweep())
             if any(score.decibels < limit for score in scores)
         ]
-        upgrades = [replace(upgrade, weights=FLOAT) for upgrade in find_upgrades(plan, harmful)]
+        upgrades = [replace(upgrade, weights="float") for upgrade in find_upgrades(plan, harmful)]
         if not upgrades:
             return plan
         reason = "its constant is no learned weight, and rounding it is not harmless"

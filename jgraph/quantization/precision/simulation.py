@@ -148,7 +148,7 @@ class Simulation:
             inputs = samples.place(program, piece)
             return run(program.params, inputs, amplitudes, np.uint32(firsts[piece.start]), piece.size)
 
-        return np.sum(list(samples.map(squares, "Weighing errors")), axis=0, dtype=np.float64)
+        return np.array(list(samples.map(squares, "Weighing errors")), np.float64).sum(0)
 
 
 def relative_errors(plan: Plan, judge: Judge, exact: bool = False) -> dict[Quantizer, float]:
