@@ -7,7 +7,7 @@ import flatbuffers
 import ml_dtypes
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert import schema_py_generated as schema
 
 import jgraph as jg
 from jgraph.errors import FileError, GraphError, UnsupportedError
@@ -317,15 +317,11 @@ def test_a_fused_int8_lstm_is_close(data_dir, tmp_path):
     """The engine's gates work in 16-bit fixed point, and jgraph's in float."""
     path = data_dir / "tflite" / "mnist_lstm_int8.tflite"
     data, _, inputs = published(data_dir, "mnist_lstm_int8")
-    interpreter = Interpreter(model_content=data, experimental_preserve_all_tensors=True)
-    interpreter.allocate_tensors()
-    interpreter.set_tensor(0, inputs[0])
-    interpreter.invoke()
-    (states,) = (each for each in interpreter.get_tensor_details() if tuple(each["shape"]) == (1, 28, 20))
-    (actual,) = run_graph(jg.load(path, outputs=[states["name"]]), inputs, integer=True)
-    gaps = abs(actual.astype(int) - interpreter.get_tensor(states["index"]))
-    print("GAP", gaps.mean(), gaps.max())
-    assert gaps.mean() < 0.5
+    cut = schema.ModelT.InitFromPackedBuf(data)
+    cut.subgraphs[0].outputs, cut.signatureDefs = cut.subgraphs[0].operators[0].outputs, None
+    (states,) = run_graph(load(tmp_path, cut), inputs, integer=True)
+    gaps = abs(states.astype(int) - run_default(pack(cut), inputs)[0])
+    assert gaps.max() <= 1
     jg.save(jg.load(path), tmp_path / "again.tflite")
     again = run_default((tmp_path / "again.tflite").read_bytes(), inputs)
     assert abs(again[0].astype(int) - run_default(data, inputs)[0]).max() <= 2
