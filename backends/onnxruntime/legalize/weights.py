@@ -54,6 +54,10 @@ def add_lookup(builder: GraphBuilder, node: Node, table: Node) -> Node | None:
     if codes.ndim != 2 or node.op.axis % 2 or "int" not in codes.dtype.name or (block_size and axis == 0):
         return None
 
+    # Shape inference checks known indices into the small arrays of scales, and an example's may lie beyond the table.
+    indices = builder.examples[node.inputs[1]]
+    if isinstance(indices, np.ndarray) and indices.max(initial=0) >= len(codes):
+        return None
     step = functools.partial(builder.add_step, node.name)
 
     def rows(stored: Operand) -> str:
