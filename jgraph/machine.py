@@ -86,7 +86,7 @@ def _cpu_compiler_accepts(name: str, value: str | int | bool) -> bool:
     """Whether XLA compiles with this option. One that it does not know is an error."""
     with jax.core.eval_context(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         try:
-            jax.jit(lambda x: x).lower(np.int32(0)).compile({name: value})
+            jax.jit(lambda x: x, compiler_options={name: value}).lower(np.int32(0)).compile()
         except jax.errors.JaxRuntimeError:
             return False
     return True

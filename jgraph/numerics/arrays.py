@@ -26,7 +26,7 @@ def is_64_bit(dtype: DTypeLike) -> bool:
     return dtype in (np.int64, np.uint64, np.float64)
 
 
-def to_jax(value: Array, dtype: DTypeLike | None = None) -> jax.Array:
+def to_jax(value: Array, dtype: np.dtype | None = None) -> jax.Array:
     """A JAX array in the value's own dtype or in this one, even if that has 64 bits."""
     if isinstance(value, jax.Array) and (dtype is None or value.dtype == dtype):
         return value
