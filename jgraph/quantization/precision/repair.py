@@ -50,6 +50,8 @@ class Repair:
         headroom: Such gains count only up to this many dB above the floor.
         negligible: If the floor is out of reach, upgrades stop within this many dB of the best that they can give.
         least_cost: What any upgrade counts as costing, so that none is kept that gains next to nothing.
+        least_saving: The share of float's time that a repaired graph must be estimated to save, or else all its
+            activations go to float. The estimate is rough, and graphs that save less tend to run slower than float.
         work: About how many multiply-adds the search may take. More finds a cheaper repair.
         rounds: How often to repair, if the repaired graph falls short of what its simulation promised.
     """
@@ -59,6 +61,7 @@ class Repair:
     headroom: float = 10.0
     negligible: float = 1.0
     least_cost: float = 0.003
+    least_saving: float = 0.15
     work: float = 2e11
     rounds: int = 3
 
@@ -79,7 +82,7 @@ class Repair:
             if not chosen:
                 break
             plan = upgraded(plan, measurements, search.reasons(chosen))
-            starts_anew = bool(needed) and _is_no_faster_than_float(plan)
+            starts_anew = bool(needed) and _is_no_faster_than_float(plan, self.least_saving)
             if starts_anew:
                 plan = _with_float_activations(plan, original, measurements)
             scores = measure(plan, measurements)[1]
@@ -256,12 +259,13 @@ def _level(score: Score, floor: float) -> float:
     return min(strict.shortfall(floor, cautious=True), NOT_FINITE)
 
 
-def _is_no_faster_than_float(plan: Plan) -> bool:
+def _is_no_faster_than_float(plan: Plan, least_saving: float) -> bool:
     """Whether a plan gains no time from the integer kernels that its repairs left, and the user asked for none."""
     model = TimeModel(plan)
     if plan.target.integer_only or plan.given or not (model.layers or plan.rescaled):
         return False
-    return model.present_time >= model.promoted_time and all(may_promote(plan, name) for name in model.layers)
+    saves_little = model.present_time >= (1 - least_saving) * model.promoted_time
+    return saves_little and all(may_promote(plan, name) for name in model.layers)
 
 
 def _with_float_activations(plan: Plan, original: Plan, measurements: Measurements) -> Plan:
