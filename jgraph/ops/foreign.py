@@ -158,9 +158,9 @@ def _descriptor(inferred: "TypeProto", declared: "TypeProto", like: Array) -> De
     ]
     rank = len(stated[0]) if stated else like.ndim
     sizes = [0] * rank
-    for shape in stated:
-        if len(shape) == rank:
-            sizes = [new or old for new, old in zip(shape, sizes)]
+    for known in stated:
+        if len(known) == rank:
+            sizes = [new or old for new, old in zip(known, sizes)]
     examples = like.shape if like.ndim == rank else (_EXAMPLE_SIZE,) * rank
     if rank > 1 and like.ndim and not inferred.WhichOneof("value"):
         # An op that ONNX does not know most likely keeps the batch.

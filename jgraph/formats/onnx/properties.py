@@ -39,11 +39,11 @@ def with_properties(graph: Graph, model: ModelProto, opset: int | None) -> Graph
         _DOC_KEY: model.doc_string,
         _GRAPH_DOC_KEY: model.graph.doc_string,
         _DOMAIN_KEY: model.domain,
-        _VERSION_KEY: model.model_version and str(model.model_version),
+        _VERSION_KEY: str(model.model_version or ""),
     }
-    for key, text in fields.items():
-        if text:
-            metadata[key] = text.decode(errors="replace") if isinstance(text, bytes) else text
+    for key, value in fields.items():
+        if value:
+            metadata[key] = value.decode(errors="replace") if isinstance(value, bytes) else value
     if opset and opset <= _LAST_OPSET_THAT_MATTERS and model.producer_name != PRODUCER:
         metadata[OPSET_KEY] = str(opset)
     # Protobuf gives bytes for text that is not UTF-8.

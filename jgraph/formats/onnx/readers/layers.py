@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 from jgraph import ops
-from jgraph.formats.onnx.readers.table import integers, like_input, read_as_function, reads
+from jgraph.formats.onnx.readers.table import READERS, integers, like_input, read_as_function, reads
 from jgraph.formats.onnx.scope import OnnxNode, Step
 from jgraph.ir.builder import Operand
 
 
-@reads("Gemm")
 def read_gemm(n: OnnxNode, after: Sequence[Step] = ()) -> None:
     """`alpha * a @ b + beta * bias`, then the steps `after`. A factor goes into the constant that it scales, if any."""
     if n.opset >= 29 and n.descriptor(0).ndim != 2:
@@ -31,6 +30,9 @@ def read_gemm(n: OnnxNode, after: Sequence[Step] = ()) -> None:
         if bias:
             steps.append((ops.Add(), bias))
     n.chain(a, [*steps, *after])
+
+
+READERS["Gemm"] = read_gemm
 
 
 @reads("Clip")
