@@ -54,8 +54,10 @@ class DetectionPostProcess(Op):
         return index < 2 and axis == 0
 
     def _decode(self, offsets: Array, anchors: Array) -> Array:
-        centres = offsets[..., :2] / np.float32([self.y_scale, self.x_scale]) * anchors[:, 2:] + anchors[:, :2]
-        halves = 0.5 * jnp.exp(offsets[..., 2:4] / np.float32([self.h_scale, self.w_scale])) * anchors[:, 2:]
+        centres = (
+            offsets[..., :2] / np.array([self.y_scale, self.x_scale], np.float32) * anchors[:, 2:] + anchors[:, :2]
+        )
+        halves = 0.5 * jnp.exp(offsets[..., 2:4] / np.array([self.h_scale, self.w_scale], np.float32)) * anchors[:, 2:]
         return jnp.concatenate([centres - halves, centres + halves], -1)
 
     def _select_together(self, boxes: Array, scores: Array) -> tuple[Array, ...]:

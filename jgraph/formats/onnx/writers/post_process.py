@@ -65,9 +65,9 @@ def _detection_post_process(e: OnnxEmitter, node: Node, op: ops.DetectionPostPro
 def _decode(add: Add, op: ops.DetectionPostProcess, offsets: str, anchors: str) -> str:
     """Each anchor's box as top, left, bottom and right."""
     sizes = _columns(add, anchors, 2, 4)
-    shifts = add("Div", _columns(add, offsets, 0, 2), np.float32([op.y_scale, op.x_scale]))
+    shifts = add("Div", _columns(add, offsets, 0, 2), np.array([op.y_scale, op.x_scale], np.float32))
     centres = add("Add", add("Mul", shifts, sizes), _columns(add, anchors, 0, 2))
-    growths = add("Exp", add("Div", _columns(add, offsets, 2, 4), np.float32([op.h_scale, op.w_scale])))
+    growths = add("Exp", add("Div", _columns(add, offsets, 2, 4), np.array([op.h_scale, op.w_scale], np.float32)))
     halves = add("Mul", add("Mul", growths, np.float32(0.5)), sizes)
     return add("Concat", add("Sub", centres, halves), add("Add", centres, halves), axis=-1)
 
