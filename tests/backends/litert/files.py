@@ -35,12 +35,12 @@ def xnnpack_takes_all(path):
     return len(partitions) == 1 and ends <= {*partitions[0]["inputs"], *partitions[0]["outputs"]}
 
 
-def run_default(path, feeds):
-    """The outputs by name, through the file's signature. Integer ends take and give real values."""
+def run_default(path, feeds, decode=True):
+    """The outputs by name, through the file's signature. Integer ends take real values, and by default give them."""
     runner = Interpreter(model_path=str(path)).get_signature_runner()
     inputs, outputs = runner.get_input_details(), runner.get_output_details()
     results = runner(**{name: _encode(value, inputs[name]) for name, value in feeds.items()})
-    return {name: _decode(value, outputs[name]) for name, value in results.items()}
+    return {name: _decode(value, outputs[name]) if decode else value for name, value in results.items()}
 
 
 def run_micro(path, *inputs):

@@ -57,7 +57,7 @@ def test_an_op_is_written_right_or_refused_by_name(case, path):
     except UnsupportedError as error:
         assert case.op.name in NO_FORM | PARTLY and "'layer" in str(error) and not path.exists()
         return
-    expected, actual = evaluate(graph, case.feeds), files.run_default(path, case.feeds)
+    expected, actual = evaluate(graph, case.feeds), files.run_default(path, case.feeds, decode=False)
     for name in graph.outputs:
         assert actual[name].dtype == graph.descriptors[name].dtype and actual[name].shape == expected[name].shape
         np.testing.assert_allclose(actual[name], expected[name], rtol=1e-4, atol=1e-4)
