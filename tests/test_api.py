@@ -7,6 +7,7 @@ import re
 import pytest
 
 import jgraph as jg
+from tests import api_page
 
 NAMES = """
     AccuracyWarning Descriptor Error Format Graph GraphBuilder Measurements Op Ranges Recipe Rule Stream SubStream
@@ -74,3 +75,7 @@ def test_help_has_the_arguments_the_result_and_an_example(name):
 
 def test_every_op_and_layer_says_what_it_computes():
     assert [name for name, x in (members(jg.ops) | members(jg.layers)).items() if not written_docstring(x)] == []
+
+
+def test_the_reference_is_current():
+    assert api_page.PAGE.read_text() == api_page.page(), "run `make docs`"

@@ -95,6 +95,7 @@ IMAGES = jnp.asarray(normal(8, 6, 6, 4))
 STATIC = {"act_qtype": "int8", "act_static_scale": True}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("provider", "rule", "quantizes"),
     [

@@ -36,7 +36,10 @@ def uneven_net():
 X = normal(64, 4, 4, 3)
 
 
-@pytest.mark.parametrize("recipe", ["w8a8", jg.Recipe("w8", weights="int3")], ids=["w8a8", "w3"])
+@pytest.mark.filterwarnings("ignore::jgraph.errors.AccuracyWarning")  # The network's outputs hardly vary.
+@pytest.mark.parametrize(
+    "recipe", [jg.Recipe("w8a8", repair=False), jg.Recipe("w8", weights="int3")], ids=["w8a8", "w3"]
+)
 def test_the_model_computes_what_the_graph_does(recipe):
     net = uneven_net()
     graph, before = jg.trace(net, X[:1]), jax.tree.map(np.array, nnx.state(net))
@@ -46,7 +49,7 @@ def test_the_model_computes_what_the_graph_does(recipe):
     assert_close(nnx.state(net), before, 0)
     restored = nnx.merge(nnx.graphdef(net), state)
     assert (restored.conv.kernel[...] != net.conv.kernel[...]).mean() > 0.9
-    if recipe == "w8a8":
+    if recipe.equalize:
         assert q.report.rescaled
         assert sqnr(net(X), restored(X)) > sqnr(net(X), jg.compile(q)(X)) - 1
     else:

@@ -47,6 +47,7 @@ def quantized(graph, x, **settings):
     return jg.quantize(graph, x[:128], jg.Recipe("w8a8-fast", **settings))
 
 
+@pytest.mark.filterwarnings("ignore::jgraph.errors.AccuracyWarning")  # Until it is trained, it is ruined.
 @pytest.mark.parametrize(("weights", "activations"), [("int4", "uint4"), ("int2", "uint8")])
 def test_few_bits_from_scratch_ship_as_trained(weights, activations):
     model = jg.trainable(quantized(mlp(), X, weights=weights, activations=activations))
