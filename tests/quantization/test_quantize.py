@@ -118,6 +118,7 @@ def test_given_ranges_win(graph):
     assert parameters(result, "pool") == (np.float32(0.02), 0)
 
 
+@pytest.mark.filterwarnings("ignore::jgraph.errors.AccuracyWarning")  # The range clips much.
 def test_a_range_given_before_an_absorbed_relu_counts(graph):
     assert parameters(jg.quantize(graph, X, "w8a8-fast", ranges={"add": (-9, 2.55)}), "relu_1") == (np.float32(0.01), 0)
 

@@ -64,15 +64,21 @@ def test_refinement_makes_up_for_earlier_layers():
     assert gain(graph, (8,), *recipes) > 1
 
 
+def error_on_fitted_samples(graph, x):
+    measurements = jg.Measurements(graph, x)
+    fitted = x[measurements.fitted.numbers]
+    return run(jg.quantize(graph, measurements, jg.Recipe("w8", weights="int4")), fitted) - run(graph, fitted)
+
+
 def test_the_bias_takes_up_the_mean_error():
     graph, x = chain((None, 16), (ops.Gemm(), normal(16, 8))), normal(256, 16) + 3
-    error = run(jg.quantize(graph, x, jg.Recipe("w8", weights="int4")), x) - run(graph, x)
+    error = error_on_fitted_samples(graph, x)
     assert np.abs(error.mean(0)).max() < 1e-3 * error.std()
 
 
 def test_a_products_bias_is_the_add_after_it():
     graph, x = chain((None, 5, 16), (ops.MatMul(), normal(16, 8)), (ops.Add(), normal(8))), normal(64, 5, 16) + 3
-    error = run(jg.quantize(graph, x, jg.Recipe("w8", weights="int4")), x) - run(graph, x)
+    error = error_on_fitted_samples(graph, x)
     assert np.abs(error.mean((0, 1))).max() < 1e-3 * error.std()
 
 
