@@ -14,7 +14,7 @@ from jgraph.ir import Graph
 from jgraph.passes.host import split_at_host
 from jgraph.passes.simplify import simplify
 from jgraph.quantization.calibration.choosing import with_ranges
-from jgraph.quantization.calibration.measurements import Measurements
+from jgraph.quantization.calibration.measurements import Measurements, traceable_part
 from jgraph.quantization.emission.emitter import to_graph
 from jgraph.quantization.placement.placer import place, unlike_joins
 from jgraph.quantization.plan import Plan
@@ -23,7 +23,7 @@ from jgraph.quantization.precision.sparing import widen_weights
 from jgraph.quantization.preparation import prepare
 from jgraph.quantization.ranges import Range
 from jgraph.quantization.recipe import Recipe
-from jgraph.quantization.steps import STEPS, Step, run_steps
+from jgraph.quantization.steps import STEPS, run_steps
 from jgraph.quantization.weights.quantizing import quantize_weights
 from jgraph.targets import Target, get_target, target_name
 
@@ -74,11 +74,18 @@ def quantize(
     chosen = choose_recipe(graph, recipe, target)
     if data is None:
         return to_graph(plan_without_data(prepare(graph, chosen, ranges)))
-    if isinstance(graph, Graph) and split_at_host(graph):
+    split = split_at_host(graph) if isinstance(graph, Graph) else None
+    if split:
         # The steps see only what comes before the host's ops. The target must take the rest too.
         runtime = get_target(chosen.target)
         runtime.check_ops(runtime.decomposed(simplify(graph)))
-    quantized = quantize_with_steps(Measurements.of(graph, data, device, mesh), chosen, ranges)
+    # A mistake in the graph or the recipe shows here, before any data is read.
+    plan = prepare(traceable_part(graph), chosen, ranges)
+    measurements = Measurements.of(graph, data, device, mesh)
+    quantized = checked_graph(run_steps(plan, measurements, STEPS), measurements)
+    measurements.checked = None  # The user's measurements need not keep this plan's weights alive.
+    if split:
+        quantized = split.with_head(quantized)
     assert quantized.report is not None
     if ruined := quantized.report.ruined:
         advice = "" if chosen.repair else " The recipe w8a8 repairs this."
@@ -92,20 +99,6 @@ def choose_recipe(graph: Graph, recipe: RecipeLike, target: Target | str | None)
     if target is None and "target" not in chosen.changes() and isinstance(graph, Graph):
         target = target_name(graph)
     return chosen if target in (None, chosen.target) else chosen.replace(target=target)
-
-
-def quantize_with_steps(
-    measurements: Measurements,
-    recipe: Recipe,
-    ranges: Mapping[str, Range] | None = None,
-    steps: Mapping[str, Step] = STEPS,
-) -> Graph:
-    """The measurements' graph after these steps, checked. Ops that run on the host stay as they are."""
-    plan = run_steps(prepare(measurements.traceable, recipe, ranges), measurements, steps)
-    quantized = checked_graph(plan, measurements)
-    measurements.checked = None  # The user's measurements need not keep this plan's weights alive.
-    split = split_at_host(measurements.graph)
-    return split.with_head(quantized) if split else quantized
 
 
 def plan_without_data(plan: Plan) -> Plan:

@@ -136,7 +136,7 @@ def test_an_equalized_tensor_compares_under_either_name():
     uneven = W * np.float32(4.0 ** np.arange(-4, 4))
     stream = jg.Stream((None, 6)) << Dense(8, weight=uneven, bias=False) << Relu(name="relu") << Dense(3)
     graph = stream.build()
-    quantized = jg.quantize(graph, X)
+    quantized = jg.quantize(graph, X, jg.Recipe(repair=False))
     assert "relu" not in quantized.descriptors
     comparison = compare(quantized, X, reference=graph)
     original, equalized = comparison["relu"], comparison["relu/equalized"]

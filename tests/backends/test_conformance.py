@@ -9,6 +9,7 @@ import pytest
 import jgraph as jg
 from jgraph import ops
 from jgraph.ir import Descriptor
+from jgraph.machine import cpu_has
 from jgraph.targets import TARGETS, target_name
 from tests.qdq import QdqBuilder, needs_x86
 from tests.support import sqnr
@@ -62,6 +63,8 @@ def test_a_float_graph_runs(name, tmp_path):
 
 
 def test_an_int8_graph_runs_on_integer_kernels_and_loads_back(name, tmp_path):
+    if name == "onnxruntime-vnni" and not cpu_has("AVX512VNNI"):
+        pytest.skip("this target's weights saturate the runtime's kernels on a CPU without VNNI")
     target = TARGETS[name]
     graph = jg.quantize(network(), CALIBRATION, jg.Recipe(target=name, repair=False, spare=0.0))
     assert target_name(graph) == name and list(graph.quantized_weights) == LAYERS
