@@ -48,7 +48,17 @@ class RecipeError(Error):
 
 
 class AccuracyWarning(UserWarning):
-    """Quantization left an output of no use."""
+    """Quantization left an output of no use.
+
+    Example:
+        >>> import warnings, numpy as np, jgraph as jg
+        >>> graph = (jg.Stream((None, 8)) << jg.layers.Dense(4)).build()
+        >>> data = np.random.default_rng(0).normal(1000, 0.01, (64, 8))
+        >>> with warnings.catch_warnings(record=True, action="always", category=jg.AccuracyWarning) as caught:
+        ...     quantized = jg.quantize(graph, data, "w8a8-fast")
+        >>> str(caught[0].message)[:28]
+        'Quantizing ruined the model.'
+    """
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

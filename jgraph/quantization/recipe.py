@@ -45,7 +45,8 @@ class Rule(Settings):
     Args:
         layer: A layer's name, in which `*` and `?` are wildcards. By default, any.
         op: An op type, such as "Conv". By default, any.
-        **settings: Any of `Recipe`'s settings from `weights` to `scale_type`.
+        **settings: Any of weights, symmetric_weights, granularity, block_size, rounding, activations,
+            symmetric_activations, dynamic, observer, percentile and scale_type, as `Recipe` describes them.
 
     Raises:
         RecipeError: If it names neither a layer nor an op, sets nothing, or a setting is invalid.

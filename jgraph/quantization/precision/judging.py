@@ -25,6 +25,8 @@ Outputs = Mapping[str, np.ndarray]
 
 # The share of predictions that must be kept.
 AGREEMENT = 0.95
+# The floor at which that share is asked for. Each 6 dB more halves the share of predictions that may change.
+AGREEMENT_FLOOR = 20.0
 # Under these, an output is of no use.
 RUINED_DECIBELS = 6.0
 RUINED_AGREEMENT = 0.6
@@ -79,7 +81,8 @@ class Score:
         if self.agreement is None or math.isinf(self.noise):
             return by_noise
         # The share of predictions that change grows with the error's amplitude, and noise with its square.
-        by_agreement = min(caution, CAUTION[1]) * ((1 - self.agreement) / (1 - AGREEMENT)) ** 2
+        allowed = (1 - AGREEMENT) * 10 ** ((AGREEMENT_FLOOR - floor) / 20)
+        by_agreement = min(caution, CAUTION[1]) * ((1 - self.agreement) / allowed) ** 2
         if self.part.kind == "labels":
             return by_agreement
         return by_noise if self.is_ruined else min(by_noise, by_agreement)
