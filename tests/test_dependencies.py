@@ -11,6 +11,8 @@ from PIL import Image
 import jgraph as jg
 from tests.support import run_ort, sqnr
 
+pytestmark = pytest.mark.exhaustive
+
 X = np.random.default_rng(0).random((32, 8, 8, 3), np.float32)
 
 

@@ -205,7 +205,7 @@ class MicroSession(InterpreterSession):
         return round_away(x / scale)
 
     def _samples_per_call(self) -> int | None:
-        return self._batched_input and self._batched_input.shape[0]
+        return self._batched_input.shape[0] if self._batched_input else None
 
 
 def _rows(inputs: Mapping[int, np.ndarray], start: int, step: int, count: int) -> dict[int, np.ndarray]:

@@ -138,7 +138,7 @@ def compile(
         names = [outputs] if isinstance(outputs, str) else list(outputs)
         graph = select(with_tensors(graph, names), names)
     if split := split_at_host(graph):
-        head = split.head and compile(split.head, device=device, integer=integer, mesh=mesh, target=target)
+        head = compile(split.head, device=device, integer=integer, mesh=mesh, target=target) if split.head else None
         return StagedExecutable(split, head)  # type: ignore[return-value]
     found = find_device(device, mesh)
     program = lower(graph, device=device, mesh=mesh, integer=integer, target=target)

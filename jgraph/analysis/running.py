@@ -123,7 +123,7 @@ class Runner:
         yield from backends.streamed(results, stacks) if on_cpu else map(results, stacks)
 
     def _compile(self, graph: Graph, names: Sequence[str], mode: Mode, target: Target | str | None) -> Any:
-        options = {"device": self._device, "mesh": self._mesh, "target": target}
+        options: dict[str, Any] = {"device": self._device, "mesh": self._mesh, "target": target}
         return backends.compile(graph, outputs=names, integer=mode == "integer", **options)
 
     def _inputs(self, batch: Batch) -> list[Outputs]:

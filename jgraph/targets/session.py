@@ -34,16 +34,19 @@ class Session(Protocol):
     """A file that is open in its runtime, with default options. Whatever fails raises a `jg.Error`.
 
     It is opened with the graph that the file was saved from or loaded into, and takes and gives what that graph does.
-
-    Attributes:
-        runtime: The runtime's name and version.
-        inputs: The names of the inputs that the file needs.
-        outputs: The names of its outputs.
     """
 
-    runtime: str
-    inputs: Sequence[str]
-    outputs: Sequence[str]
+    @property
+    def runtime(self) -> str:
+        """The runtime's name and version."""
+
+    @property
+    def inputs(self) -> Sequence[str]:
+        """The names of the inputs that the file needs."""
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        """The names of its outputs."""
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The outputs of one batch, by name."""

@@ -11,6 +11,8 @@ from tests.quantization.awkward import fresh_decibels
 from tests.quantization.models import chain, images, largest_pair, normal, residual_network, run, start, uneven_network
 from tests.support import ort_op_types, run_ort, sqnr
 
+pytestmark = pytest.mark.exhaustive
+
 X, UNSEEN = images(128), images(128, seed=7)
 
 

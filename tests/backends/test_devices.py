@@ -13,7 +13,7 @@ from tests.backends.networks import normal, one_node, small_cnn
 from tests.support import run_ort, sqnr
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_a_mesh_gives_the_results_of_one_device(processes, tmp_path):
     """JAX fixes its devices when it starts, so each host is a process of its own."""
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -79,6 +79,7 @@ def test_sensitivity(jgraph):
     assert "more rows" in jgraph("sensitivity model.onnx --data x.npy --top 2")
 
 
+@pytest.mark.exhaustive
 def test_demo(jgraph, monkeypatch):
     monkeypatch.setattr("jgraph.cli.digits.CALIBRATION_SAMPLES", 32)
     summary = jgraph("demo -o demo")
@@ -201,6 +202,7 @@ def test_help_does_not_import_jax():
     assert not re.search(r"\| +(jax|numpy)$", result.stderr, re.MULTILINE)
 
 
+@pytest.mark.exhaustive
 def test_a_second_run_finds_its_program_compiled():
     program = [sys.executable, "-m", "jgraph.cli", "evaluate", "model.onnx", "--data", "x.npy"]
     settings = cache_in("cache") | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "JAX_LOG_COMPILES": "1"}

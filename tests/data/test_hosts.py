@@ -13,6 +13,8 @@ from PIL import Image
 import jgraph as jg
 from jgraph.data import ImageFolder, Preprocessing, batches, images
 
+pytestmark = pytest.mark.exhaustive
+
 PIXELS = np.random.default_rng(0).integers(0, 256, (21, 4, 4, 3), np.uint8)
 
 

@@ -11,6 +11,8 @@ from tests.frontends.networks import images, linen_variables, tokens
 from tests.frontends.support import assert_runs_like, op_counts
 from tests.support import ort_op_types, run_ort, sqnr
 
+pytestmark = pytest.mark.exhaustive
+
 FLOAT_KERNELS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul", "BatchNormalization"}
 INTEGER_PRODUCTS = ("QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
 

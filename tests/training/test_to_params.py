@@ -36,6 +36,7 @@ def uneven_net():
 X = normal(64, 4, 4, 3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::jgraph.errors.AccuracyWarning")  # The network's outputs hardly vary.
 @pytest.mark.parametrize(
     "recipe", [jg.Recipe("w8a8", repair=False), jg.Recipe("w8", weights="int3")], ids=["w8a8", "w3"]

@@ -58,6 +58,7 @@ def test_few_bits_from_scratch_ship_as_trained(weights, activations):
     assert (run_ort(trained, X[1400:]).argmax(1) == in_loop.argmax(1)).all()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -161,6 +162,7 @@ for kind in (AxisType.Auto, AxisType.Explicit):
 """
 
 
+@pytest.mark.exhaustive
 def test_on_a_mesh():
     subprocess.run([sys.executable, "-c", ON_A_MESH], check=True)
 

@@ -41,6 +41,7 @@ def test_detector_decodes_boxes(layout):
         np.testing.assert_allclose(result[..., 4:], expected[..., 4:], atol=1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("centre", "spread"), [(0, 1), (-6, 3)])
 def test_quantized_detector_keeps_its_scores(centre, spread):
     def logits(count, seed):
@@ -48,10 +49,9 @@ def test_quantized_detector_keeps_its_scores(centre, spread):
         is_score = np.arange(255) % 85 >= 4
         return {name: np.where(is_score, spread * x + centre, x / 2) for name, x in heads(count, seed, 128).items()}
 
-    quantized, inputs = (
-        jg.quantize(jg.zoo.load("yolov3_detector", size=128, suppress=False), logits(8, seed=0)),
-        logits(1, seed=1),
-    )
+    # The repair would put these few ops back in float, since codes save them no time.
+    detector = jg.zoo.load("yolov3_detector", size=128, suppress=False)
+    quantized, inputs = jg.quantize(detector, logits(8, seed=0), jg.Recipe(repair=False)), logits(1, seed=1)
     assert any(node.op.name == "Quantize" for node in quantized.nodes)
     scores = decode(inputs)[..., 4:]
     for result in (np.asarray(jg.compile(quantized)(inputs)), run_ort(quantized, inputs)):

@@ -63,9 +63,9 @@ class Kernel:
         """An input's codes less their zero point, as int32."""
         return self.add(Centre(), self.codes(index), self.grid(index).zero_point)
 
-    def rescaled(self, sums: str, real: np.ndarray, rounding: Rounding = "twice") -> str:
+    def rescaled(self, sums: str, real: np.ndarray | np.floating, rounding: Rounding = "twice") -> str:
         """Integers times a real number, in fixed point."""
-        return self.add(FixedRescale(rounding), sums, *Multiplier.of(real))
+        return self.add(FixedRescale(rounding), sums, *Multiplier.of(np.asarray(real)))
 
     def rescaled_product(self, sums: str, a: np.ndarray, b: np.ndarray, rounding: Rounding = "twice") -> str:
         """Products of codes with the scales `a` and `b`, as steps of the output."""

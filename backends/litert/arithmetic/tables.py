@@ -60,7 +60,9 @@ def _steps(k: Kernel, x: np.ndarray) -> np.ndarray:
             has_vector_kernel = k.library == "builtin" and not k.is_16_bit and output.zero_point.itemsize == 1
             return multiplier.apply(x, ties_up=has_vector_kernel)
         case ops.LeakyRelu():
-            return np.where(x < 0, Multiplier.of(exact_ratio * slope).apply(x), multiplier.apply(x))
+            negative: np.ndarray = Multiplier.of(exact_ratio * slope).apply(x)
+            positive: np.ndarray = multiplier.apply(x)
+            return np.where(x < 0, negative, positive)
         case ops.Relu() | ops.Clip():
             return multiplier.apply(x)
         case ops.Abs():

@@ -12,7 +12,7 @@ from jgraph.formats.onnx.provenance import FORM_KEY, QDQ
 from tests.qdq import QdqBuilder, needs_x86
 from tests.support import run_ort, sqnr
 
-pytestmark = needs_x86
+pytestmark = [needs_x86, pytest.mark.exhaustive]
 
 PRECISE = {"session.x64quantprecision": "1"}
 

@@ -12,7 +12,7 @@ from jgraph.numerics.formats import FLOAT_TYPES, INTEGER_TYPES
 
 # Files of jgraph's first release have DequantizeLinear as a function in this domain.
 _FORMER_DOMAIN = "jgraph"
-_WIDER = {
+_WIDER: dict[int, int] = {
     TensorProto.INT2: TensorProto.INT8,
     TensorProto.INT4: TensorProto.INT8,
     TensorProto.UINT2: TensorProto.UINT8,
@@ -104,6 +104,7 @@ class _Weights:
         if not cast or _attribute(cast, "to") != TensorProto.FLOAT:
             return ""
         widening = self._written_by(cast.input[0], "Cast")
+        types: tuple[str, ...]
         if widening and _attribute(widening, "to") == TensorProto.INT32:
             source, types = widening.input[0], INTEGER_TYPES
         else:
