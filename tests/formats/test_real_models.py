@@ -61,9 +61,11 @@ def by_name(results, graph):
 
 
 def assert_matches(path, graph, inputs, tolerance=1e-4):
-    expected = by_name(run_ort(path, inputs), graph)
+    # Another tool's 8-bit weights saturate the default kernels on a CPU without VNNI.
+    config = {"session.x64quantprecision": "1"}
+    expected = by_name(run_ort(path, inputs, config=config), graph)
     assert_close(by_name(jg.compile(graph)(inputs), graph), expected, tolerance, SIGMOID_ERROR)
-    assert_close(by_name(run_ort(graph, inputs), graph), expected, tolerance)
+    assert_close(by_name(run_ort(graph, inputs, config=config), graph), expected, tolerance)
 
 
 @pytest.mark.data
