@@ -41,7 +41,7 @@ class Layer(ABC):
     name: str | None = field(default=None, kw_only=True)
 
     @abstractmethod
-    def add(self, site: "Site") -> str | tuple[str, ...]:
+    def add(self, site: "LayerContext") -> str | tuple[str, ...]:
         """Adds the nodes, and returns the outputs. Raises `ValueError` for arguments that do not fit the input."""
 
     @property
@@ -65,7 +65,7 @@ class Unfinished:
     unread: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
-class Site:
+class LayerContext:
     """The place where one layer joins a stream."""
 
     def __init__(self, draft: Unfinished, name: str, tail: str | None, layout: Layout) -> None:
@@ -175,7 +175,7 @@ class Input(Layer):
     zero_point: int = 0
     default_name = "x"
 
-    def add(self, site: Site) -> str:
+    def add(self, site: LayerContext) -> str:
         if not isinstance(self.shape, tuple | list) or not all(map(_is_size, self.shape)):
             raise ValueError(f"its shape must be a tuple such as (None, 28, 28, 1), not {self.shape!r}")
         sizes: list[Any] = [
@@ -203,7 +203,7 @@ class Apply(Layer):
     def default_name(self) -> str:
         return self.op.name.lower()
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         def operand(value: Any) -> Operand:
             # NumPy arrays of integers stay so, for the ops that take indices or shapes.
             keep = value is None or (isinstance(value, np.ndarray) and value.dtype.kind != "f")

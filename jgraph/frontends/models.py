@@ -20,7 +20,7 @@ from jgraph.frontends.weights import named_weights, with_leaves
 _module_paths: ContextVar[Mapping[int, tuple[Any, ...]]] = ContextVar("module_paths")
 
 
-class Model:
+class SourceModel:
     """`function(weights, *args)`, or `function(*args)` if its weights are only those that it closes over.
 
     Attributes:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from jgraph.errors import Error, GraphError, ShapeError
-from jgraph.frontends.layer import Apply, Input, Layer, Site, Unfinished, parse_layout
+from jgraph.frontends.layer import Apply, Input, Layer, LayerContext, Unfinished, parse_layout
 from jgraph.frontends.naming import rename
 from jgraph.frontends.stream_weights import StreamWeights
 from jgraph.ir import Descriptor, Graph, GraphBuilder, Op
@@ -61,7 +61,7 @@ class Stream:
     @property
     def channels(self) -> int:
         """How many channels `tail` has."""
-        return Site(self.draft, self.tail, self.tail, self.layout).channels
+        return LayerContext(self.draft, self.tail, self.tail, self.layout).channels
 
     def __lshift__(self, layer: Layer | Op | Iterable[Layer | Op]) -> Self:
         """Appends a layer, an op or a list of them to this very stream. A layer that does not fit changes nothing."""
@@ -125,7 +125,7 @@ class Stream:
         before = len(builder.constants), len(builder.nodes)
         name = layer.name or builder.fresh(layer.default_name)
         builder.reserve([name])
-        site = Site(draft, name, self.tail if self._tails else None, self.layout)
+        site = LayerContext(draft, name, self.tail if self._tails else None, self.layout)
         try:
             added = layer.add(site)
         except (Error, *MISFITS) as error:

@@ -20,7 +20,7 @@ from jgraph.frontends.jaxpr.emitter import Emitter, Value, declared
 from jgraph.frontends.jaxpr.quantizers import with_codes
 from jgraph.frontends.jaxpr.special import without_cancellation
 from jgraph.frontends.jaxpr.translator import Translator
-from jgraph.frontends.models import Model
+from jgraph.frontends.models import SourceModel
 from jgraph.frontends.naming import leaves_with_path
 from jgraph.frontends.nnx_access import is_nnx
 from jgraph.frontends.structure import structure_metadata
@@ -70,7 +70,7 @@ def trace(model: Any, /, *examples: Any, params: Any = None, dynamic: Any = None
     """
     if params is None and len(examples) + len(keywords) > 1 and examples and _holds_weights(model, examples[0]):
         params, examples = examples[0], examples[1:]
-    source = Model(model, params)
+    source = SourceModel(model, params)
     given = Examples(examples, keywords, *source.signature)
     if dynamic is None or dynamic is True:
         return _with_batch(source, given, required=bool(dynamic))
@@ -90,7 +90,7 @@ def _holds_weights(model: Any, argument: Any) -> bool:
     return False
 
 
-def _with_batch(model: Model, examples: Examples, required: bool) -> Graph:
+def _with_batch(model: SourceModel, examples: Examples, required: bool) -> Graph:
     failures = []
     for axes in examples.batch_guesses():
         try:
@@ -110,7 +110,7 @@ def _with_batch(model: Model, examples: Examples, required: bool) -> Graph:
     return fixed
 
 
-def _trace(model: Model, examples: Examples, axes: Axes) -> Trace:
+def _trace(model: SourceModel, examples: Examples, axes: Axes) -> Trace:
     shapes = Shapes.of(examples, axes)
 
     def call(weights: list[Any], inputs: list[Any]) -> Any:
@@ -137,7 +137,7 @@ def _trace(model: Model, examples: Examples, axes: Axes) -> Trace:
     return Trace(jaxpr, shapes, outputs, sorted(changed))
 
 
-def _to_graph(model: Model, examples: Examples, axes: Axes) -> Graph:
+def _to_graph(model: SourceModel, examples: Examples, axes: Axes) -> Graph:
     traced, e = _trace(model, examples, axes), Emitter(model.name)
     e.symbols = traced.shapes.sources
     outputs = [tree_name("", path, "y") for path, _ in leaves_with_path(traced.outputs)]

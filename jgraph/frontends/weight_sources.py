@@ -28,7 +28,7 @@ Expression = Any
 
 
 @dataclass(frozen=True)
-class Source:
+class NodeSource:
     """Where one node's constants come from.
 
     Attributes:
@@ -60,9 +60,9 @@ def sources_metadata(graph: Graph, weights: Collection[str]) -> dict[str, str]:
     return {SOURCES_KEY: json.dumps(sources, separators=(",", ":"))} if sources else {}
 
 
-def read_sources(graph: Graph) -> dict[str, Source]:
+def read_sources(graph: Graph) -> dict[str, NodeSource]:
     """The record by node name; empty if the graph was not traced."""
-    return {name: Source(*fields) for name, fields in json.loads(graph.metadata.get(SOURCES_KEY, "{}")).items()}
+    return {name: NodeSource(*fields) for name, fields in json.loads(graph.metadata.get(SOURCES_KEY, "{}")).items()}
 
 
 def evaluate(expression: Expression, weights: Mapping[str, np.ndarray]) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jgraph import ops
-from jgraph.frontends.layer import Layer, Site
+from jgraph.frontends.layer import Layer, LayerContext
 from jgraph.frontends.stream_weights import filled
 from jgraph.ir import Op
 
@@ -17,7 +17,7 @@ class Function(Layer):
 
     op: ClassVar[Any]
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return site.finish(self.op, site.x)
 
 
@@ -102,7 +102,7 @@ class Sqrt(Function):
 class Square(Layer):
     """`x * x`."""
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return site.finish(ops.Mul(), site.x, site.x)
 
 
@@ -182,7 +182,7 @@ class Softmax(Layer):
     axis: int = -1
     beta: float = 1.0
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         x = site.x if self.beta == 1 else site.step(ops.Mul(), site.x, site.operand(self.beta))
         return site.finish(ops.Softmax(self.axis), x)
 
@@ -193,6 +193,6 @@ class PRelu(Layer):
 
     slope: ArrayLike | None = None
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         slope = site.weight("slope", (site.channels,), filled(0.25), self.slope)
         return site.finish(ops.PRelu(), site.x, site.along_channels(slope))

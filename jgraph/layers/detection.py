@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from jgraph import ops
-from jgraph.frontends.layer import Layer, Site
+from jgraph.frontends.layer import Layer, LayerContext
 from jgraph.frontends.stream import Stream
 
 
@@ -38,7 +38,7 @@ class NonMaxSuppression(Layer):
     score_threshold: float = 0.25
     max_per_class: int = 100
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         if not 0 <= self.iou_threshold <= 1 or self.max_per_class < 1:
             raise ValueError("its iou_threshold must be from 0 to 1, and its max_per_class positive")
         boxes, scores = site.x, site.operand(self.scores)
@@ -85,7 +85,7 @@ class PriorBox(Layer):
     steps: float | Sequence[float] | None = None
     offset: float = 0.5
 
-    def add(self, site: Site) -> str:
+    def add(self, site: LayerContext) -> str:
         if site.ndim != 4 or len(self.max_sizes) not in (0, len(self.min_sizes)):
             raise ValueError("it needs two spatial axes, and as many max_sizes as min_sizes or none")
         image = np.array(site.per_axis(self.image_size, "image size"), float)
@@ -120,7 +120,7 @@ class Yolo(Layer):
 
     classes: int = 80
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         if site.channels % (self.classes + 5):
             raise ValueError(f"its channels must be a multiple of {self.classes + 5}")
         is_size = np.isin(np.arange(site.channels) % (self.classes + 5), (2, 3))

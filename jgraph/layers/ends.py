@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jgraph import ops
 from jgraph.errors import GraphError
-from jgraph.frontends.layer import Layer, Site
+from jgraph.frontends.layer import Layer, LayerContext
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class Constant(Layer):
     value: ArrayLike
     dtype: DTypeLike | None = None
 
-    def add(self, site: Site) -> str:
+    def add(self, site: LayerContext) -> str:
         value = np.asarray(self.value, self.dtype)
         if value.dtype.kind not in "biufV":
             raise TypeError(f"its value must be an array of numbers, not {self.value!r}")
@@ -31,7 +31,7 @@ class Output(Layer):
     def __init__(self, name: str | None = None) -> None:
         self.name = name
 
-    def add(self, site: Site) -> str:
+    def add(self, site: LayerContext) -> str:
         tensor = site.x
         outputs = site.draft.outputs
         name = self.name or tensor
@@ -47,5 +47,5 @@ class Output(Layer):
 class Print(Layer):
     """Prints the values that pass through it whenever the graph runs in JAX. An exported file just passes them on."""
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return site.finish(ops.Print(site.x), site.x)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jgraph import ops
-from jgraph.frontends.layer import Layer, Site
+from jgraph.frontends.layer import Layer, LayerContext
 from jgraph.frontends.stream import Stream
 from jgraph.ir import Op
 
@@ -26,7 +26,7 @@ class Combination(Layer):
         self.operands = operands
         self.name = name
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         if not self.operands:
             raise ValueError("it needs a branch or a constant to combine with")
         *leading, last = map(site.operand, self.operands)
@@ -85,7 +85,7 @@ class Join(Layer):
         self.axis = axis
         self.name = name
 
-    def tensors(self, site: Site) -> list[str]:
+    def tensors(self, site: LayerContext) -> list[str]:
         if not self.branches:
             raise ValueError("it needs the branches to join")
         return [site.operand(branch) for branch in self.branches]
@@ -94,7 +94,7 @@ class Join(Layer):
 class Concat(Join):
     """Joins the given branches along an axis, by default that of the channels. One branch adds no node."""
 
-    def add(self, site: Site) -> str | tuple[str, ...]:
+    def add(self, site: LayerContext) -> str | tuple[str, ...]:
         tensors = self.tensors(site)
         if len(tensors) == 1:
             return tensors[0]
@@ -109,7 +109,7 @@ class Concat(Join):
 class Stack(Join):
     """Joins the given branches along a new axis, by default the one after the batch."""
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         axis = 1 if self.axis is None else self.axis
         return site.finish(ops.Concat(axis), *(site.step(ops.Unsqueeze((axis,)), x) for x in self.tensors(site)))
 
@@ -124,7 +124,7 @@ class Split(Layer):
     parts: int | Sequence[int]
     axis: int | None = None
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         axis = site.channel_axis if self.axis is None else self.axis
         length = site.size(np.lib.array_utils.normalize_axis_index(axis, site.ndim))
         if isinstance(self.parts, int | np.integer):

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from numpy.typing import ArrayLike
 
 from jgraph import ops
-from jgraph.frontends.layer import Layer, Site
+from jgraph.frontends.layer import Layer, LayerContext
 from jgraph.frontends.stream_weights import filled, he_normal
 from jgraph.layers.windows import Padding, Sizes, window_attributes
 
@@ -29,7 +29,7 @@ class Conv(Layer):
     weight: ArrayLike | None = None
     bias: ArrayLike | bool | None = True
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         kernel = site.per_axis(self.kernel_size, "kernel size")
         if self.groups < 1 or site.channels % self.groups or self.features % self.groups:
             raise ValueError(
@@ -55,7 +55,7 @@ class DepthwiseConv(Layer):
     weight: ArrayLike | None = None
     bias: ArrayLike | bool | None = True
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         shared = {key: value for key, value in vars(self).items() if key != "multiplier"}
         return Conv(site.channels * self.multiplier, groups=site.channels, **shared).add(site)
 
@@ -77,7 +77,7 @@ class ConvTranspose(Layer):
     weight: ArrayLike | None = None
     bias: ArrayLike | bool | None = True
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         kernel = site.per_axis(self.kernel_size, "kernel size")
         extra = site.per_axis(self.output_padding, "output padding")
         padding = self.padding
@@ -103,7 +103,7 @@ class Dense(Layer):
     weight: ArrayLike | None = None
     bias: ArrayLike | bool | None = True
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         inputs = site.size(-1)
         weight = site.weight("weight", (inputs, self.features), he_normal(inputs), self.weight)
         bias = optional_bias(site, self.features, self.bias)
@@ -114,7 +114,7 @@ class Dense(Layer):
         return site.finish(ops.Add(), site.step(ops.MatMul(), site.x, weight, main=True), bias)
 
 
-def optional_bias(site: Site, size: int, bias: ArrayLike | bool | None) -> str | None:
+def optional_bias(site: LayerContext, size: int, bias: ArrayLike | bool | None) -> str | None:
     if bias is None or bias is False:
         return None
     return site.weight("bias", (size,), filled(0), None if bias is True else bias)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jgraph import ops
-from jgraph.frontends.layer import Layer, Site, parse_layout
+from jgraph.frontends.layer import Layer, LayerContext, parse_layout
 from jgraph.layers.windows import Sizes, padding_pairs
 
 NO_END = np.iinfo(np.int64).max
@@ -19,7 +19,7 @@ class Reshape(Layer):
 
     shape: Sequence[int | str | None]
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         sizes = [0 if size is None or isinstance(size, str) else size for size in self.shape]
         varying = [axis for axis, name in enumerate(site.descriptor.dynamic) if name]
         if -1 not in sizes and any(sizes[axis : axis + 1] != [0] for axis in varying):
@@ -30,7 +30,7 @@ class Reshape(Layer):
 class Flatten(Layer):
     """One row for each sample, in the order in which the values lie."""
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return site.finish(ops.Flatten(), site.x)
 
 
@@ -40,7 +40,7 @@ class Permute(Layer):
 
     axes: Sequence[int]
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         axes = np.lib.array_utils.normalize_axis_tuple(tuple(self.axes), site.ndim)
         return site.finish(ops.Transpose(axes), site.x)
 
@@ -51,7 +51,7 @@ class ToLayout(Layer):
 
     layout: str
 
-    def add(self, site: Site) -> str | tuple[str, ...]:
+    def add(self, site: LayerContext) -> str | tuple[str, ...]:
         if parse_layout(self.layout) == site.layout:
             return site.x
         channels = site.channel_axis
@@ -70,7 +70,7 @@ class Slice(Layer):
     steps: Sequence[int] | None = None
     axes: Sequence[int] | None = None
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         steps = [1] * len(self.starts) if self.steps is None else self.steps
         axes = range(len(self.starts)) if self.axes is None else self.axes
         if not len(self.starts) == len(self.ends) == len(steps) == len(axes):
@@ -91,7 +91,7 @@ class Pad(Layer):
     value: float = 0
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant"
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         if self.mode not in ("constant", "reflect", "edge", "wrap"):
             raise ValueError(f"its mode must be 'constant', 'reflect', 'edge' or 'wrap', not {self.mode!r}")
         value = None
@@ -102,7 +102,7 @@ class Pad(Layer):
         return site.finish(ops.Pad(mode=self.mode), site.x, pad_amounts(site, self.padding), value)
 
 
-def pad_amounts(site: Site, padding: Any) -> np.ndarray:
+def pad_amounts(site: LayerContext, padding: Any) -> np.ndarray:
     """The amounts before each axis, then those after each."""
     if isinstance(padding, Sequence) and len(padding) == site.ndim:
         return np.array(padding_pairs(padding), np.int64).T.ravel()
@@ -120,7 +120,7 @@ class Resize(Layer):
     method: Literal["nearest", "linear", "bilinear", "cubic"] = "nearest"
     align_corners: bool = False
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         if (self.size is None) == (self.scale is None):
             raise ValueError("it needs either a size or a scale")
         if self.method not in ("nearest", "linear", "bilinear", "cubic"):
@@ -143,5 +143,5 @@ class Upsample(Layer):
     scale: float | Sequence[float] = 2
     method: Literal["nearest", "linear", "bilinear", "cubic"] = "nearest"
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return Resize(scale=self.scale, method=self.method).add(site)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jgraph import ops
-from jgraph.frontends.layer import Layer, Site
+from jgraph.frontends.layer import Layer, LayerContext
 from jgraph.frontends.stream_weights import filled
 
 
@@ -18,11 +18,11 @@ class ScaledAndShifted(Layer):
     scale: ArrayLike | bool = True
     bias: ArrayLike | bool = True
 
-    def scale_and_bias(self, site: Site, size: int) -> tuple[str, str]:
+    def scale_and_bias(self, site: LayerContext, size: int) -> tuple[str, str]:
         return _vector(site, "scale", size, self.scale, 1), _vector(site, "bias", size, self.bias, 0)
 
 
-def _vector(site: Site, role: str, size: int, given: ArrayLike | bool | None, neutral: float) -> str:
+def _vector(site: LayerContext, role: str, size: int, given: ArrayLike | bool | None, neutral: float) -> str:
     """A weight with a value for each channel: the stream's for True or None, and the neutral value for False."""
     if isinstance(given, bool):
         given = None if given else neutral
@@ -32,7 +32,7 @@ def _vector(site: Site, role: str, size: int, given: ArrayLike | bool | None, ne
 class Scale(ScaledAndShifted):
     """`x * scale + bias`, for each channel."""
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         scale, bias = map(site.along_channels, self.scale_and_bias(site, site.channels))
         return site.finish(ops.Add(), site.step(ops.Mul(), site.x, scale), bias)
 
@@ -44,7 +44,7 @@ class Normalize(Layer):
     mean: ArrayLike | None = None
     std: ArrayLike | None = None
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         mean = site.along_channels(_vector(site, "mean", site.channels, self.mean, 0))
         std = site.along_channels(_vector(site, "std", site.channels, self.std, 1))
         return site.finish(ops.Div(), site.step(ops.Sub(), site.x, mean), std)
@@ -59,7 +59,7 @@ class BatchNorm(ScaledAndShifted):
     mean: ArrayLike | None = None
     variance: ArrayLike | None = None
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         size = site.channels
         statistics = _vector(site, "mean", size, self.mean, 0), _vector(site, "variance", size, self.variance, 1)
         op = ops.BatchNormalization(epsilon=self.epsilon, layout=site.layout)
@@ -72,7 +72,7 @@ class InstanceNorm(ScaledAndShifted):
 
     epsilon: float = 1e-5
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         op = ops.InstanceNormalization(epsilon=self.epsilon, layout=site.layout)
         return site.finish(op, site.x, *self.scale_and_bias(site, site.channels))
 
@@ -84,7 +84,7 @@ class GroupNorm(ScaledAndShifted):
     groups: int
     epsilon: float = 1e-5
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         op = ops.GroupNormalization(num_groups=self.groups, epsilon=self.epsilon, layout=site.layout)
         return site.finish(op, site.x, *self.scale_and_bias(site, site.channels))
 
@@ -95,7 +95,7 @@ class LayerNorm(ScaledAndShifted):
 
     epsilon: float = 1e-5
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         op = ops.LayerNormalization(epsilon=self.epsilon)
         return site.finish(op, site.x, *self.scale_and_bias(site, site.size(-1)))
 
@@ -108,7 +108,7 @@ class RMSNorm(Layer):
     _: KW_ONLY
     scale: ArrayLike | bool = True
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         scale = _vector(site, "scale", site.size(-1), self.scale, 1)
         return site.finish(ops.RMSNormalization(epsilon=self.epsilon), site.x, scale)
 
@@ -120,7 +120,7 @@ class L2Normalize(Layer):
     axis: int | None = None
     epsilon: float = 1e-12
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         axis = site.channel_axis if self.axis is None else self.axis
         total = site.step(ops.ReduceSum((axis,)), site.step(ops.Mul(), site.x, site.x))
         return site.finish(ops.Div(), site.x, site.step(ops.Sqrt(), site.step(ops.Clip(self.epsilon), total)))
@@ -139,7 +139,7 @@ class LocalResponseNorm(Layer):
     bias: float = 1.0
     across: Literal["channels", "width", "space"] = "channels"
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         if self.size % 2 != 1 or self.across not in ("channels", "width", "space"):
             raise ValueError("it needs an odd size, across 'channels', 'width' or 'space'")
         if self.across == "channels":

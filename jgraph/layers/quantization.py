@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numpy.typing import ArrayLike, DTypeLike
 
 from jgraph import ops
-from jgraph.frontends.layer import Layer, Site, affine_parameters
+from jgraph.frontends.layer import Layer, LayerContext, affine_parameters
 from jgraph.numerics import Quantization
 from jgraph.numerics.arrays import is_float
 
@@ -22,7 +22,7 @@ class Quantize(Layer):
     dtype: DTypeLike = "uint8"
     axis: int | None = None
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         x = site.x
         if not is_float(site.descriptor.dtype):
             known = _attached(site)
@@ -30,7 +30,7 @@ class Quantize(Layer):
         wanted = self.parameters(site)
         return site.finish(ops.Quantize(wanted.axis), x, wanted.scale, wanted.zero_point)
 
-    def parameters(self, site: Site) -> Quantization:
+    def parameters(self, site: LayerContext) -> Quantization:
         axis = site.channel_axis if self.axis is None else self.axis
         return affine_parameters(self.scale, self.zero_point, self.dtype, axis)
 
@@ -38,7 +38,7 @@ class Quantize(Layer):
 class FakeQuant(Quantize):
     """`Quantize` and `Dequantize` in one, with a straight-through gradient."""
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         wanted = self.parameters(site)
         return site.finish(ops.FakeQuant(wanted.axis), site.x, wanted.scale, wanted.zero_point)
 
@@ -51,7 +51,7 @@ class Dequantize(Layer):
     zero_point: ArrayLike = 0
     axis: int | None = None
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         dtype = site.descriptor.dtype
         if is_float(dtype):
             raise TypeError("it needs codes, and these values are not quantized")
@@ -62,7 +62,7 @@ class Dequantize(Layer):
         return site.finish(ops.Dequantize(known.axis), site.x, known.scale, known.zero_point)
 
 
-def _attached(site: Site) -> Quantization:
+def _attached(site: LayerContext) -> Quantization:
     if site.descriptor.quantization is None:
         raise ValueError("the scale of these codes is not known; give it to their Input, or to a Dequantize")
     return site.descriptor.quantization

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jgraph import ops
-from jgraph.frontends.layer import Layer, Site
+from jgraph.frontends.layer import Layer, LayerContext
 from jgraph.ir import Op
 from jgraph.layers.movement import NO_END, pad_amounts
 
@@ -17,7 +17,7 @@ class ChannelShuffle(Layer):
 
     groups: int
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         if self.groups < 1 or site.channels % self.groups:
             raise ValueError(f"{self.groups} groups must divide its {site.channels} channels")
         order = np.arange(site.channels).reshape(self.groups, -1).T.ravel()
@@ -30,7 +30,7 @@ class DepthToSpace(Layer):
 
     block_size: int
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return site.finish(*_on_axes(site, ops.DepthToSpace(self.block_size), site.x, 0, site.channel_axis))
 
 
@@ -40,7 +40,7 @@ class SpaceToDepth(Layer):
 
     block_size: int
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return site.finish(*_on_axes(site, ops.SpaceToDepth(self.block_size), site.x, 0, site.channel_axis))
 
 
@@ -55,7 +55,7 @@ class SpaceToBatch(Layer):
     block_size: int
     padding: Any = 0
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         pads = pad_amounts(site, self.padding)
         x = site.step(ops.Pad(), site.x, pads) if pads.any() else site.x
         return site.finish(*_on_axes(site, ops.SpaceToDepth(self.block_size), x, site.channel_axis, 0))
@@ -68,7 +68,7 @@ class BatchToSpace(Layer):
     block_size: int
     crops: Any = 0
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         befores, afters = pad_amounts(site, self.crops).reshape(2, -1)
         last = _on_axes(site, ops.DepthToSpace(self.block_size), site.x, site.channel_axis, 0)
         if not (befores.any() or afters.any()):
@@ -76,7 +76,7 @@ class BatchToSpace(Layer):
         return site.finish(ops.Slice(), site.step(*last), befores, np.where(afters, -afters, NO_END))
 
 
-def _on_axes(site: Site, op: Op, x: str, kept: int, depth: int) -> tuple[Op, str]:
+def _on_axes(site: LayerContext, op: Op, x: str, kept: int, depth: int) -> tuple[Op, str]:
     """Applies an op that wants its axes in the order [kept, depth, height, width], with transposes around it.
 
     Returns the last op and its input, for the caller to add as the layer's last node or as a further step.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from jgraph import ops
-from jgraph.frontends.layer import Layer, Site
+from jgraph.frontends.layer import Layer, LayerContext
 
 
 @dataclass(eq=False)
@@ -16,11 +16,11 @@ class Reduction(Layer):
     keepdims: bool = False
     op: ClassVar[Any]
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         axes = tuple(self.axis) if isinstance(self.axis, Sequence) else (self.axis,)
         return site.finish(self.op(axes, self.keepdims), self.operand(site))
 
-    def operand(self, site: Site) -> str:
+    def operand(self, site: LayerContext) -> str:
         return site.x
 
 
@@ -57,7 +57,7 @@ class ReduceMin(Reduction):
 class ReduceSumSquare(ReduceSum):
     """The sum of the squares over an axis, or several."""
 
-    def operand(self, site: Site) -> str:
+    def operand(self, site: LayerContext) -> str:
         return site.step(ops.Mul(), site.x, site.x)
 
 
@@ -68,14 +68,14 @@ class ArgMax(Layer):
     axis: int = -1
     keepdims: bool = False
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return site.finish(ops.ArgMax(axis=self.axis, keepdims=self.keepdims), site.x)
 
 
 class ArgMin(ArgMax):
     """The index of the first least value along an axis."""
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return site.finish(ops.ArgMin(axis=self.axis, keepdims=self.keepdims), site.x)
 
 
@@ -85,5 +85,5 @@ class MinMax(Layer):
 
     axes: int = 3
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return site.finish(ops.MinMax(self.axes), site.x)

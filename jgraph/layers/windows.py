@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from jgraph import ops
-from jgraph.frontends.layer import Layer, Site
+from jgraph.frontends.layer import Layer, LayerContext
 
 # One number for all spatial axes, or one for each.
 Sizes = int | Sequence[int]
@@ -13,7 +13,7 @@ Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | tuple[int, int]]
 
 
-def window_attributes(site: Site, stride: Sizes, padding: Padding, dilation: Sizes = 1) -> dict[str, Any]:
+def window_attributes(site: LayerContext, stride: Sizes, padding: Padding, dilation: Sizes = 1) -> dict[str, Any]:
     """A layer's window as the attributes of an op."""
     attributes = {
         "layout": site.layout,
@@ -45,7 +45,7 @@ class Pool(Layer):
     _: KW_ONLY
     ceil_mode: bool = False
 
-    def attributes(self, site: Site) -> dict[str, Any]:
+    def attributes(self, site: LayerContext) -> dict[str, Any]:
         window = window_attributes(site, self.kernel_size if self.stride is None else self.stride, self.padding)
         del window["dilations"]
         return {"kernel_shape": site.per_axis(self.kernel_size, "kernel size"), "ceil_mode": self.ceil_mode, **window}
@@ -54,7 +54,7 @@ class Pool(Layer):
 class MaxPool(Pool):
     """The greatest value in each window."""
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return site.finish(ops.MaxPool(**self.attributes(site)), site.x)
 
 
@@ -64,14 +64,14 @@ class AveragePool(Pool):
 
     count_include_pad: bool = False
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return site.finish(ops.AveragePool(count_include_pad=self.count_include_pad, **self.attributes(site)), site.x)
 
 
 class L2Pool(AveragePool):
     """The root of the mean square of each window."""
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         mean = ops.AveragePool(count_include_pad=self.count_include_pad, **self.attributes(site))
         return site.finish(ops.Sqrt(), site.step(mean, site.step(ops.Mul(), site.x, site.x)))
 
@@ -82,7 +82,7 @@ class GlobalPool(Layer):
 
     keepdims: bool = False
 
-    def pool(self, site: Site, op: type[ops.GlobalAveragePool | ops.GlobalMaxPool]) -> tuple[str, ...]:
+    def pool(self, site: LayerContext, op: type[ops.GlobalAveragePool | ops.GlobalMaxPool]) -> tuple[str, ...]:
         if self.keepdims:
             return site.finish(op(layout=site.layout), site.x)
         return site.finish(ops.Flatten(), site.step(op(layout=site.layout), site.x, main=True))
@@ -91,12 +91,12 @@ class GlobalPool(Layer):
 class GlobalAveragePool(GlobalPool):
     """The mean over all spatial axes."""
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return self.pool(site, ops.GlobalAveragePool)
 
 
 class GlobalMaxPool(GlobalPool):
     """The greatest value over all spatial axes."""
 
-    def add(self, site: Site) -> tuple[str, ...]:
+    def add(self, site: LayerContext) -> tuple[str, ...]:
         return self.pool(site, ops.GlobalMaxPool)

@@ -14,7 +14,15 @@ import numpy as np
 from jgraph import ops
 from jgraph.errors import GraphError, ShapeError
 from jgraph.frontends.keras_access import is_keras
-from jgraph.frontends.weight_sources import Expression, Source, evaluate, make_op, only_moves, read_sources, weights_in
+from jgraph.frontends.weight_sources import (
+    Expression,
+    NodeSource,
+    evaluate,
+    make_op,
+    only_moves,
+    read_sources,
+    weights_in,
+)
 from jgraph.frontends.weights import named_weights, with_leaves
 from jgraph.ir import Graph, Node
 from jgraph.ir.evaluator import fold
@@ -71,7 +79,7 @@ def to_params(graph: Graph, like: Any) -> Any:
     return list((given | new).values()) if is_keras(like) else with_leaves(like, new)
 
 
-def _restore(graph: Graph, node: Node, chain: list[Source], weights: Weights) -> None:
+def _restore(graph: Graph, node: Node, chain: list[NodeSource], weights: Weights) -> None:
     """Writes one node's constants into `weights`. `chain` has its source, and those of the ops folded into it."""
     is_layer = isinstance(node.op, ops.Conv | ops.ConvTranspose | ops.Gemm)
     quantized = {index for index, _ in graph.weight_inputs(node) if graph.producer(node.inputs[index])}
@@ -95,7 +103,7 @@ def _restore(graph: Graph, node: Node, chain: list[Source], weights: Weights) ->
         _restore_bias(graph, node, chain, bias, weights)
 
 
-def _restore_bias(graph: Graph, node: Node, chain: list[Source], bias: np.ndarray, weights: Weights) -> None:
+def _restore_bias(graph: Graph, node: Node, chain: list[NodeSource], bias: np.ndarray, weights: Weights) -> None:
     shifts = [chain[0].inputs[2]] if len(chain[0].inputs) > 2 else []
     for source in chain[1:]:
         kind = type(make_op(source.op or {}))
@@ -111,7 +119,7 @@ def _restore_bias(graph: Graph, node: Node, chain: list[Source], bias: np.ndarra
 
 
 def _folded(
-    graph: Graph, layer: Node, chain: list[Source], weights: Mapping[str, np.ndarray], sums: float
+    graph: Graph, layer: Node, chain: list[NodeSource], weights: Mapping[str, np.ndarray], sums: float
 ) -> np.ndarray:
     """What the model's bias and folded ops make of each channel, if the layer's sums of products have this value."""
     shape = graph.descriptors[layer.output].shape
