@@ -46,7 +46,7 @@ class Repair:
     Attributes:
         bargain: Once the outputs pass, a further upgrade must gain this many dB for each 100% that it adds to the time
             or the size. A lower one gains accuracy and costs speed.
-        bargain_budget: The most that such further upgrades may add in all.
+        bargain_budget: The most that such further upgrades may add, or that much for each halving of the error.
         headroom: Such gains count only up to this many dB above the floor.
         negligible: If the floor is out of reach, upgrades stop within this many dB of the best that they can give.
         least_cost: What any upgrade counts as costing, so that none is kept that gains next to nothing.
@@ -170,13 +170,14 @@ class _Search:
         """Further upgrades that gain much for what they cost, although the outputs pass without them."""
         order = best_first(self.errors[self.places], self._prices, taken)
         enough = 10 ** (-self.options.headroom / 10)
+        levels = self._levels(taken)
 
         def worth(chosen: list[int], level: float) -> float:
-            if self._cost(chosen) > self._cost(taken) + self.options.bargain_budget:
+            halvings = math.log2(max(levels.max(), enough) / max(level, enough))
+            if self._cost(chosen) > self._cost(taken) + self.options.bargain_budget * max(halvings, 1):
                 return -math.inf
             return -10 * math.log10(max(level, enough)) - self.options.bargain * self._cost(chosen)
 
-        levels = self._levels(taken)
         left = 1 - np.cumsum(self._shares(taken)[order], axis=0)
         expected = (left * levels).max(1)
         worths = [worth(taken + order[: count + 1], level) for count, level in enumerate(expected)]
