@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from jgraph import ops
 from jgraph.ir import Graph, Node
 
@@ -9,7 +11,7 @@ from jgraph.ir import Graph, Node
 def short_names(graph: Graph, fresh: Callable[[str], str]) -> dict[str, str]:
     """A name such as "s_12" for scales, zero points, activations' codes and dequantized weights.
 
-    Equal scales and equal zero points get one name, so they are stored once. The names that the float model has stay.
+    Most equal scales and zero points get one name, so they are stored once. The names that the float model has stay.
     """
     names: dict[str, str] = {}
     stored: dict[tuple[object, ...], str] = {}
@@ -17,7 +19,9 @@ def short_names(graph: Graph, fresh: Callable[[str], str]) -> dict[str, str]:
         for name, prefix in zip(node.inputs[1:], "sz"):
             value = graph.constants.get(name)
             if value is not None and name not in names and all(map(_is_quantizer, graph.consumers(name))):
-                key = (prefix, value.dtype, value.shape, value.tobytes())
+                # A runtime may convert a weight to uint8 together with its zero point, and fail if that is shared.
+                is_convertible = value.dtype == np.int8 and node.inputs[0] in graph.constants
+                key = (name,) if is_convertible else (prefix, value.dtype, value.shape, value.tobytes())
                 stored[key] = names[name] = stored.get(key) or fresh(prefix)
         if isinstance(node.op, ops.Quantize):
             names[node.output] = fresh("q")
