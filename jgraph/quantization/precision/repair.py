@@ -182,10 +182,15 @@ class _Search:
         expected = (left * levels).max(1)
         worths = [worth(taken + order[: count + 1], level) for count, level in enumerate(expected)]
         present = worth(taken, levels.max())
-        if max(worths, default=-math.inf) <= present:
-            return []
-        further = order[: int(np.argmax(worths)) + 1]
-        return further if worth(taken + further, self._levels(taken + further).max()) > present else []
+        # Those are estimates, so a trial must confirm them. The second choice needs no great gain to be affordable.
+        limit = self._cost(taken) + self.options.bargain_budget
+        modest = [x if self._cost(taken + order[: count + 1]) <= limit else -math.inf for count, x in enumerate(worths)]
+        for candidates in (worths, modest):
+            if max(candidates, default=-math.inf) > present:
+                further = order[: int(np.argmax(candidates)) + 1]
+                if worth(taken + further, self._levels(taken + further).max()) > present:
+                    return further
+        return []
 
     def reasons(self, chosen: Sequence[int]) -> dict[Upgrade, str]:
         """The upgrades, worst quantizer first, each with the reason for its layers."""
