@@ -94,7 +94,7 @@ CASES = {
     "float32 to int4": (lambda x: x.astype(jnp.int4).astype(np.float32), FLOATS),
     "float32 to float8": (lambda x: x.astype(jnp.float8_e4m3fn).astype(np.float32), FLOATS),
     "in a loop": (lambda x: lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, jnp.expm1(s[1])), (0, x)), FLOATS),
-    "log_ndtr": (jax.scipy.special.log_ndtr, np.float32([-30, -9, -6, -1, 0, 3, 6])),
+    "log of a normal tail": (lambda x: jnp.log(lax.erfc(x / 2**0.5) / 2), np.float32([12, 9, 6, 1, 0, -1])),
 }
 
 
