@@ -10,6 +10,7 @@ from jgraph.backends.onnxruntime.kernels import FUSING
 from jgraph.backends.onnxruntime.legalize import weights
 from jgraph.backends.onnxruntime.legalize.guards import Copy, guarded_inputs, keeps_dequantize
 from jgraph.backends.onnxruntime.legalize.layers import to_kernel_layers
+from jgraph.backends.onnxruntime.legalize.tied_tables import find_tied_tables
 from jgraph.backends.onnxruntime.legalize.unsigned import is_lone_pair, signed_activations, to_unsigned
 from jgraph.backends.onnxruntime.weight_only import kernel_block_size, rounding_layers
 from jgraph.formats.onnx.provenance import OPERATORS, QDQ, foreign_form
@@ -19,6 +20,8 @@ from jgraph.ir.builder import Operand
 from jgraph.ir.range_rules import Clamped
 from jgraph.passes.rewrite import rewrite
 from jgraph.targets.fusion import Fusion, code_bounds, code_type, dequantizer, fusions, stored_weight, way_to
+
+FOUR_BITS = ("int4", "uint4")
 
 
 def for_runtime(graph: Graph, nested: bool = False) -> Graph:
@@ -55,11 +58,16 @@ class _Forms:
         sources = (dequantizer(graph, name, FUSING) for node in kept for name in node.inputs)
         self.standard = self.fused | {source.name for source in sources if source}
         self.weight_only = not any(isinstance(node.op, ops.Quantize | ops.DynamicQuantize) for node in graph.nodes)
+        # That form is not standard ONNX, so only the files that are meant to take the least memory get it.
+        has_four_bits = any(value.dtype.name in FOUR_BITS for value in graph.constants.values())
+        self.tied = find_tied_tables(graph, self.rounding) if has_four_bits and not nested else {}
 
     def add(self, builder: GraphBuilder, node: Node) -> Node:
         node = replace(node, inputs=tuple(self._input(builder, node, name) for name in node.inputs))
         if node.name in self.fusions:
             return self._kernel(builder, node, self.fusions[node.name])
+        if node.name in self.tied:
+            return self.tied[node.name].add(builder, node)
         if stored_weight(self.graph, node.output):
             return self._weight(builder, node)
         if isinstance(node.op, ops.Gather) and (table := stored_weight(self.graph, node.inputs[0])):
@@ -79,7 +87,7 @@ class _Forms:
         assert isinstance(weight.op, ops.Dequantize)
         if not weight.op.block_size or not kernel_block_size(self.graph, node):
             return False
-        is_four_bits = code_type(self.graph, weight) in ("int4", "uint4")
+        is_four_bits = code_type(self.graph, weight) in FOUR_BITS
         return (self.weight_only and is_four_bits) or foreign_form(self.graph) == OPERATORS
 
     def _weight(self, builder: GraphBuilder, node: Node) -> Node:

@@ -91,17 +91,19 @@ class MatMulNBits(Op):
     N: int
     bits: int
     block_size: int
+    accuracy_level: int = 0
     onnx_name = "com.microsoft.MatMulNBits"
     ranges = Measured()
 
     def __call__(
-        self, x: Array, codes: Array, scale: Array, zero_point: Array, order: None = None, bias: Array = None
+        self, x: Array, codes: Array, scale: Array, zero_point: Array = None, order: None = None, bias: Array = None
     ) -> Array:
         def unpacked(data: Array) -> Array:
             fields = data[..., None] >> np.arange(0, 8, self.bits, dtype=np.uint8)
             return (fields & (2**self.bits - 1)).reshape(*data.shape[:-1], -1).astype(np.float32)
 
-        steps = unpacked(codes) - unpacked(zero_point)[:, : scale.shape[1], None]
+        middle = 2 ** (self.bits - 1) if zero_point is None else unpacked(zero_point)[:, : scale.shape[1], None]
+        steps = unpacked(codes) - middle
         y = x @ (steps * scale[..., None]).reshape(self.N, -1)[:, : self.K].T
         return y if bias is None else y + bias
 

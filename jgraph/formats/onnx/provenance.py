@@ -14,6 +14,8 @@ ROUNDS_INPUTS_KEY = "jgraph.rounds_inputs"
 QDQ = "qdq"
 # Ops on codes such as QLinearConv, which run as they are.
 OPERATORS = "operators"
+# The `accuracy_level` at which MatMulNBits rounds its input.
+INT8_ACCURACY_LEVEL = 4
 
 
 def foreign_form(graph: Graph) -> str | None:

@@ -27,9 +27,11 @@ def hidden(b, *rows):
     return b.add(ops.Tanh(), b.add(ops.MatMul(), b.x(*rows, 8), weight / 100))
 
 
-def tied(b, quantized=False, **weights):
+def tied(b, quantized=False, between=None, **weights):
     table = b.weight(100, 64, **weights)
     rows = b.add(ops.Gather(), table, b.given(TOKENS))
+    if between:
+        rows = b.add(ops.MatMul(), rows, b.weight(64, 64, **between))
     return b.add(
         ops.MatMul(), b.pair(rows, 0.004) if quantized else rows, b.add(ops.Transpose((1, 0)), table), name="layer"
     )
@@ -53,6 +55,7 @@ CASES = {
     "residual": residual,
     "tied w8": tied,
     "tied w4": lambda b: tied(b, axis=1, **BLOCKS),
+    "tied w8 among w4": lambda b: tied(b, between=BLOCKS),
     "tied w8a8": lambda b: tied(b, quantized=True),
 }
 
@@ -78,6 +81,7 @@ def test_the_kernel_runs_and_integer_mode_follows_it(name, tmp_path):
     for layer, weight in graph.quantized_weights.items():
         np.testing.assert_array_equal(loaded.quantized_weights[layer].codes, weight.codes, strict=True)
     if "tied" in name:
+        assert ("MatMulNBits" in {node.op_type for node in onnx.load(path).graph.node}) == ("among" in name)
         for model in (onnx.load(path), to_model(loaded)):
             assert sum(np.prod(tensor.dims) == 100 * 64 for tensor in model.graph.initializer) == 1
 

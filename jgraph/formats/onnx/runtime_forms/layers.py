@@ -8,15 +8,20 @@ from onnx import ModelProto
 from jgraph import ops
 from jgraph.formats.onnx.ordering import all_nodes
 from jgraph.formats.onnx.properties import PRODUCER
-from jgraph.formats.onnx.provenance import FORM_KEY, OPERATORS, QDQ, ROUNDS_INPUTS_KEY, foreign_form
+from jgraph.formats.onnx.provenance import (
+    FORM_KEY,
+    INT8_ACCURACY_LEVEL,
+    OPERATORS,
+    QDQ,
+    ROUNDS_INPUTS_KEY,
+    foreign_form,
+)
 from jgraph.ir import Graph, GraphBuilder, Node
 from jgraph.numerics.formats import INTEGER_TYPES
 from jgraph.ops.quantization import Affine
 from jgraph.passes.nested import all_graphs, map_graphs
 from jgraph.passes.rewrite import Rule, rewrite
 
-# The `accuracy_level` at which MatMulNBits rounds its input.
-_INT8_ACCURACY_LEVEL = 4
 _OPERATOR_PREFIXES = (
     "QLinear",
     "QGemm",
@@ -52,7 +57,7 @@ def _provenance(model: ModelProto) -> dict[str, str]:
     nodes = list(all_nodes(model.graph.node))
     notes = {FORM_KEY: OPERATORS if any(node.op_type.startswith(_OPERATOR_PREFIXES) for node in nodes) else QDQ}
     levels = (each.i for node in nodes for each in node.attribute if each.name == "accuracy_level")
-    if _INT8_ACCURACY_LEVEL in levels:
+    if INT8_ACCURACY_LEVEL in levels:
         notes[ROUNDS_INPUTS_KEY] = "int8"
     return notes
 

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from jgraph.formats.onnx.properties import PRODUCER
+from jgraph.formats.onnx.runtime_forms.tied_tables import with_plain_tables
 from jgraph.formats.onnx.tensors import to_dtype
 from jgraph.numerics.formats import FLOAT_TYPES, INTEGER_TYPES
 
@@ -27,7 +28,9 @@ def plain_nodes(model: ModelProto) -> Sequence[NodeProto]:
 
     Nodes that this leaves unused stay in the list.
     """
-    return _Weights(model.graph, {}).plain() if model.producer_name == PRODUCER else model.graph.node
+    if model.producer_name != PRODUCER:
+        return model.graph.node
+    return with_plain_tables(_Weights(model.graph, {}).plain())
 
 
 class _Weights:

@@ -1,0 +1,73 @@
+"""An 8-bit embedding table that is also the output layer, stored as MatMulNBits takes it.
+
+From standard ops the runtime makes three copies of such a table as it loads. In a 4-bit language model those are a fifth
+of all its memory. `formats/onnx/runtime_forms/tied_tables.py` reads this form back.
+"""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from jgraph import ops
+from jgraph.backends.onnxruntime.legalize.weights import MatMulNBits
+from jgraph.backends.onnxruntime.weight_only import DEFAULT_BLOCK_SIZE
+from jgraph.formats.onnx.provenance import INT8_ACCURACY_LEVEL
+from jgraph.formats.onnx.runtime_forms.tied_tables import ZERO_POINT
+from jgraph.ir import Graph, GraphBuilder, Node
+from jgraph.targets.fusion import stored_weight
+
+
+@dataclass(frozen=True, eq=False)
+class TiedTable:
+    """Symmetric int8 codes as [row, channel], with a scale for each row."""
+
+    name: str
+    codes: np.ndarray
+    scale: np.ndarray
+
+    def add(self, builder: GraphBuilder, node: Node) -> Node:
+        """Adds the table's Gather or its MatMul."""
+        blocks, scale = f"{self.name}/blocks", f"{self.name}/row_scales"
+        rows, channels = self.codes.shape
+        if blocks not in builder.constants:
+            unsigned = self.codes.view(np.uint8) ^ np.uint8(ZERO_POINT)
+            builder.constant(unsigned.reshape(rows, -1, DEFAULT_BLOCK_SIZE), blocks)
+            builder.constant(self.scale[:, None], scale)
+        step = functools.partial(builder.add_step, node.name)
+        if isinstance(node.op, ops.MatMul):
+            op = MatMulNBits(channels, rows, 8, DEFAULT_BLOCK_SIZE, INT8_ACCURACY_LEVEL)
+            scales = step(ops.Expand(), scale, np.array([rows, channels // DEFAULT_BLOCK_SIZE], np.int64))
+            return builder.add_node(op, node.inputs[0], blocks, scales, name=node.name, outputs=node.outputs)
+        indices = node.inputs[1]
+        shape = np.array([0] * builder.descriptors[indices].ndim + [channels], np.int64)
+        codes = step(ops.Reshape(), step(ops.Gather(), blocks, indices), shape)
+        steps = step(ops.Sub(), step(ops.Cast("float32"), codes), np.float32(ZERO_POINT))
+        scales = step(ops.Gather(), scale, indices)
+        return builder.add_node(ops.Mul(), steps, scales, name=node.name, outputs=node.outputs)
+
+
+def find_tied_tables(graph: Graph, layers: Iterable[str]) -> dict[str, TiedTable]:
+    """The tables that are the weight of one of these layers, by the names of their Gather and of that MatMul."""
+    lookups = [x for node in graph.nodes if node.op == ops.Gather() and (x := _table(graph, node, 0, rows_axis=0))]
+    found = {}
+    for node in map(graph.node, layers):
+        if node.op == ops.MatMul() and (weight := _table(graph, node, 1, rows_axis=1)):
+            for table in lookups:
+                if np.array_equal(table.scale, weight.scale) and np.array_equal(table.codes, weight.codes):
+                    found[table.name] = found[node.name] = found.get(table.name, table)
+    return found
+
+
+def _table(graph: Graph, node: Node, index: int, rows_axis: int) -> TiedTable | None:
+    weight = stored_weight(graph, node.inputs[index])
+    if weight is None:
+        return None
+    assert isinstance(weight.op, ops.Dequantize)
+    codes, scale, zero_point = (graph.constants[name] for name in weight.inputs)
+    if codes.dtype != np.int8 or codes.ndim != 2 or weight.op.axis % 2 != rows_axis or zero_point.any():
+        return None
+    codes = np.moveaxis(codes, rows_axis, 0)
+    fits = scale.shape == codes.shape[:1] and codes.shape[1] % DEFAULT_BLOCK_SIZE == 0
+    return TiedTable(node.name, codes, scale) if fits else None
