@@ -5,7 +5,7 @@ from jgraph.backends.integer import has_integer_kernels
 from jgraph.backends.xla.executable import Executable, compile
 from jgraph.backends.xla.program import Program, lower
 from jgraph.backends.xla.samples import keeps_samples_apart
-from jgraph.backends.xla.streams import streamed
+from jgraph.backends.xla.streams import map_jitted
 from jgraph.backends.xla.training import for_training
 
 __all__ = [
@@ -17,7 +17,7 @@ __all__ = [
     "jit",
     "keeps_samples_apart",
     "lower",
+    "map_jitted",
     "place",
     "replicate",
-    "streamed",
 ]

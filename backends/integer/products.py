@@ -36,7 +36,7 @@ class ConvSums(ops.Conv):
     """A convolution with channels last, whose padding holds the input's zero point."""
 
     def __call__(self, x: Array, weight: Array, x_zero_point: Array, zero_point: Array = None) -> Array:  # type: ignore[override]
-        kernel = direct_kernel(recast(self, ops.Conv, ops.Conv), weight.shape)
+        kernel = direct_kernel(recast(self, ops.Conv, ops.Conv), weight.shape, on_codes=True)
         multiply = functools.partial(kernel.accumulate, signed(x), fill=signed(x_zero_point))
         return _sums(multiply, weight, zero_point, 1 if self.group == 1 else weight.shape[-1])
 

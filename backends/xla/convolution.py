@@ -14,6 +14,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from jgraph import ops
+from jgraph.backends.xla.patches import patches
 from jgraph.backends.xla.slices import shifted_slices, weighted_sum
 from jgraph.backends.xla.transposed import spread_back
 from jgraph.numerics.arrays import Array, is_float
@@ -98,13 +99,14 @@ class PatchConv(ConvKernel):
     """A matrix product for each group, whose rows are the input's patches. A 1×1 kernel needs no copy."""
 
     def accumulate(self, x: Array, weight: Array, fill: Array = 0) -> Array:
-        slices = shifted_slices(x, self.window(x.shape, weight.shape[:-2]), fill)
+        window = self.window(x.shape, weight.shape[:-2])
         if self.group == 1:
-            return product(jnp.concatenate(slices, -1), weight.reshape(-1, weight.shape[-1]))
+            return product(patches(x, window, fill), weight.reshape(-1, weight.shape[-1]))
+        slices = shifted_slices(x, window, fill)
         positions = slices[0].shape[:-1]
-        patches = jnp.concatenate([part.reshape(-1, self.group, weight.shape[-2]) for part in slices], -1)
-        matrices = weight.reshape(patches.shape[-1], self.group, -1)
-        y = jnp.einsum("pgi,igo->pgo", patches, matrices, preferred_element_type=accumulator(x.dtype))
+        rows = jnp.concatenate([part.reshape(-1, self.group, weight.shape[-2]) for part in slices], -1)
+        matrices = weight.reshape(rows.shape[-1], self.group, -1)
+        y = jnp.einsum("pgi,igo->pgo", rows, matrices, preferred_element_type=accumulator(x.dtype))
         return y.reshape(*positions, weight.shape[-1])
 
 

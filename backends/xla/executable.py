@@ -25,7 +25,7 @@ from jgraph.backends.xla.code import Code, split_parameters
 from jgraph.backends.xla.host import StagedExecutable
 from jgraph.backends.xla.inputs import Inputs, check_inputs
 from jgraph.backends.xla.program import Program, lower, select
-from jgraph.backends.xla.streams import core_count
+from jgraph.backends.xla.streams import free_cores
 from jgraph.errors import DataError, GraphError
 from jgraph.ir import Descriptor, Graph
 from jgraph.machine import float32_options, is_tracing
@@ -163,7 +163,7 @@ def _for_caller(output: Array) -> Array:
 
 def _run_now(launch: Launch, params: Batch, batch: Batch) -> Batch:
     whole, chunks = _jitted(launch)
-    if launch.code.platform == "cpu" and not launch.mesh and (split := _split(launch, signature(batch), core_count())):
+    if launch.code.platform == "cpu" and not launch.mesh and (split := _split(launch, signature(batch), free_cores())):
         outputs = run_streamed(functools.partial(chunks, params), batch, split)
         return place(jax.tree.map(keep_width, outputs), launch.device)
     return whole(params, place(batch, launch.device, launch.mesh) if launch.device or launch.mesh else batch)

@@ -55,13 +55,13 @@ def choose_kernels(graph: Graph, platform: str) -> Graph:
     return store_shared(draft.build(graph.outputs))
 
 
-def direct_kernel(op: ops.Conv, weight_shape: tuple[int, ...]) -> ConvKernel:
+def direct_kernel(op: ops.Conv, weight_shape: tuple[int, ...], on_codes: bool = False) -> ConvKernel:
     """The kernel that computes a channels-last convolution from its plain products, in float or int8."""
     terms = math.prod(weight_shape[:-1])
     if op.group > 1:
         return recast(op, DepthwiseConv if weight_shape[-2] == 1 else PatchConv, ops.Conv)
     is_thin = weight_shape[-2] < terms <= MOST_THIN_TERMS and weight_shape[-1] <= MOST_THIN_OUTPUTS
-    return recast(op, ThinConv if is_thin else PatchConv, ops.Conv)
+    return recast(op, ThinConv if is_thin and not on_codes else PatchConv, ops.Conv)
 
 
 def recast(op: Op, kernel: type[Kernel], base: type[Op]) -> Kernel:

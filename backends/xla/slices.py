@@ -14,14 +14,20 @@ from jgraph.numerics.arrays import Array, is_float
 from jgraph.ops.windows import Window
 
 
+def padded(x: Array, window: Window, fill: Array = 0, first_axis: int = 1) -> Array:
+    """The input with the window's padding."""
+    if not any(map(any, window.padding)):
+        return x
+    padding = [(0, 0, 0)] * x.ndim
+    padding[first_axis : first_axis + len(window.kernel)] = [(before, after, 0) for before, after in window.padding]
+    # Without the barrier XLA would repeat the pad's bounds checks inside every slice.
+    return jax.lax.optimization_barrier(jax.lax.pad(x, jnp.asarray(fill, x.dtype), padding))
+
+
 def shifted_slices(x: Array, window: Window, fill: Array = 0, first_axis: int = 1) -> list[Array]:
     """For each tap of the kernel in row-major order, the input values that it meets at all output positions."""
     spatial = slice(first_axis, first_axis + len(window.kernel))
-    if any(map(any, window.padding)):
-        padding = [(0, 0, 0)] * x.ndim
-        padding[spatial] = [(before, after, 0) for before, after in window.padding]
-        # Without the barrier XLA would repeat the pad's bounds checks inside every slice.
-        x = jax.lax.optimization_barrier(jax.lax.pad(x, jnp.asarray(fill, x.dtype), padding))
+    x = padded(x, window, fill, first_axis)
     slices = []
     starts, ends, strides = [0] * x.ndim, list(x.shape), [1] * x.ndim
     strides[spatial] = window.strides

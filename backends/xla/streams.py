@@ -2,15 +2,22 @@
 
 import functools
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 import jax
+from jax.sharding import Mesh
+
+from jgraph.backends.devices import DeviceLike, find_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_THREAD_NAME = "jgraph-stream"
 
 
 def core_count() -> int:
@@ -18,13 +25,30 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def free_cores() -> int:
+    """How many streams the caller may start. A stream starts no others, since it could wait for them forever."""
+    return 1 if threading.current_thread().name.startswith(_THREAD_NAME) else core_count()
+
+
 def in_streams(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """The finished results of a jitted function for each item. The items must not be traced."""
-    return list(streamed(function, items)) if len(items) > 1 else [function(item) for item in items]
+    return list(_streamed(function, items)) if len(items) > 1 else [function(item) for item in items]
 
 
-def streamed(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """The same results one by one. The cores work a few items ahead, also while the caller is busy with a result."""
+def map_jitted(
+    function: Callable[[Item], Result], items: Iterable[Item], device: DeviceLike, mesh: Mesh | None
+) -> Iterator[Result]:
+    """A jitted function's result for each item, in order. On a CPU, each core takes an item of its own."""
+    if mesh is not None or find_device(device).platform != "cpu":
+        yield from map(function, items)
+        return
+    remaining = iter(items)
+    yield from _streamed(function, islice(remaining, 1))  # The first call runs alone, so that it alone compiles.
+    yield from _streamed(function, remaining)
+
+
+def _streamed(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """The results one by one. The cores work a few items ahead, also while the caller is busy with a result."""
     # These settings belong to the calling thread, and decide the results' types and place.
     wide, device = jax.enable_x64.value, jax.default_device.value
 
@@ -43,4 +67,4 @@ def streamed(function: Callable[[Item], Result], items: Iterable[Item]) -> Itera
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(core_count(), thread_name_prefix="jgraph")
+    return ThreadPoolExecutor(core_count(), thread_name_prefix=_THREAD_NAME)

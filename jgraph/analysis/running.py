@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, Literal
 
 import jax
@@ -11,8 +10,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jgraph import backends
-from jgraph.backends.devices import DeviceLike, find_device
+from jgraph.backends.devices import DeviceLike
 from jgraph.data import Batch, Batches
+from jgraph.data.batching import SlicedBatches, filled
 from jgraph.data.fitting import Inputs, convert, fits
 from jgraph.errors import DataError, GraphError
 from jgraph.ir import Descriptor, Graph
@@ -79,21 +79,22 @@ class Runner:
         """One pass over the data."""
         stacked = self._stacked_samples()
         if stacked > 1:
-            yield from self._stacked_results(source, stacked)
-            return
-        # Filling up a short last batch costs less than compiling for its size.
+            return self._stacked_results(source, stacked)
         can_fill = all(found.ndim and found.dynamic[0] for found in source.inputs.values())
         can_fill = (
             can_fill and self.dense == self._graph.outputs and all(map(backends.keeps_samples_apart, self._graphs))
         )
+        # A large batch is split among the cores. Small ones get a core each.
+        is_small = False
         if can_fill and not any(any(found.dynamic[1:]) for found in source.inputs.values()):
             source = source.at_least(_samples_per_call(self._graph))
-        rows = 0
-        for batch in source.once("Evaluating"):
-            if can_fill:
-                rows = max(rows, batch.size)
-                batch = batch.filled(rows)
-            yield self._fetch(batch, [run(inputs) for run, inputs in zip(self._runs, self._inputs(batch))])
+            is_small = isinstance(source, SlicedBatches) and source.batch_size <= _samples_per_call(self._graph)
+
+        def results(batch: Batch) -> Results:
+            return self._fetch(batch, [run(inputs) for run, inputs in zip(self._runs, self._inputs(batch))])
+
+        batches = filled(source.once("Evaluating")) if can_fill else source.once("Evaluating")
+        return backends.map_jitted(results, batches, self._device, self._mesh) if is_small else map(results, batches)
 
     def _stacked_samples(self) -> int:
         """How many samples to run in one call, where the models take only one."""
@@ -117,10 +118,7 @@ class Runner:
             found = [call(run, inputs) for run, inputs in zip(self._runs, given)]
             return self._fetch(batch, jax.tree.map(lambda value: np.asarray(value)[:, 0], found))
 
-        stacks = source.stacked(count, "Evaluating")
-        yield from map(results, islice(stacks, 1))  # The first call runs alone, so that it alone compiles.
-        on_cpu = find_device(self._device).platform == "cpu"
-        yield from backends.streamed(results, stacks) if on_cpu else map(results, stacks)
+        return backends.map_jitted(results, source.stacked(count, "Evaluating"), self._device, None)
 
     def _compile(self, graph: Graph, names: Sequence[str], mode: Mode, target: Target | str | None) -> Any:
         options: dict[str, Any] = {"device": self._device, "mesh": self._mesh, "target": target}

@@ -68,6 +68,14 @@ class Batch:
         return replace(self, inputs=inputs, unrounded=unrounded)
 
 
+def filled(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Each batch filled up to the size of the largest so far, so that a short last one needs no compilation."""
+    rows = 0
+    for batch in batches:
+        rows = max(rows, batch.size)
+        yield batch.filled(rows)
+
+
 class Batches(ABC):
     """Data that can be gone through any number of times, by any number of threads, always with the same batches.
 
@@ -128,10 +136,7 @@ class Batches(ABC):
 
     def stacked(self, count: int, description: str) -> Iterator[Batch]:
         """`once` for a model with a fixed batch of 1, with up to `count` samples in each batch and all of one size."""
-        rows = 0
-        for batch in self._stacks(count, description):
-            rows = rows or batch.size
-            yield batch.filled(rows)
+        return filled(self._stacks(count, description))
 
     def _stacks(self, count: int, description: str) -> Iterator[Batch]:
         singles = self.once(description)

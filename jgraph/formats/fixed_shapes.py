@@ -33,7 +33,7 @@ def with_fixed_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Grap
     declared = {name: graph.descriptors[name] for name in graph.inputs}
     given = checked_shapes(shapes, declared)
     named = {dim for name in given for dim in declared[name].dynamic} - {UNNAMED}
-    builder = GraphBuilder(graph.name, graph.metadata)
+    builder = GraphBuilder.succeeding(graph)
     for name, descriptor in with_shapes(declared, given).items():
         if name not in given and not named.issuperset(filter(None, descriptor.dynamic)):
             raise ShapeError(
@@ -51,4 +51,4 @@ def with_fixed_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Grap
             from_shapes.update(node.outputs)
         else:
             builder.append(node)
-    return replace(builder.build(graph.outputs), report=graph.report)
+    return builder.build(graph.outputs)

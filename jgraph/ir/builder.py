@@ -15,6 +15,7 @@ from jgraph.ir.graph import Graph, Node
 from jgraph.ir.inference import Example, Spec, infer_node
 from jgraph.ir.names import Names
 from jgraph.ir.op import Op
+from jgraph.ir.pruning import leading_to
 from jgraph.ir.range_rules import SameAsInput
 from jgraph.ir.report import Report
 from jgraph.numerics.arrays import is_float
@@ -171,12 +172,8 @@ class GraphBuilder(Names):
                 raise GraphError(f"the graph has no tensor {name!r}. {suggest(name, self.descriptors)}")
         if not outputs:
             raise GraphError("a graph needs at least one output.")
-        needed = {*outputs, *self.inputs}
-        nodes = []
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
-                nodes.append(node)
-                needed.update(node.inputs, node.outputs)
+        nodes = leading_to(self.nodes, outputs)
+        needed = {*outputs, *self.inputs, *(name for node in nodes for name in (*node.inputs, *node.outputs))}
         for name, count in Counter(node.name for node in nodes).items():
             if count > 1:
                 raise GraphError(f"{count} nodes are named {name!r}. Give each its own name.")
@@ -184,7 +181,7 @@ class GraphBuilder(Names):
             self.name,
             tuple(self.inputs),
             tuple(outputs),
-            tuple(reversed(nodes)),
+            tuple(nodes),
             {name: value for name, value in self.constants.items() if name in needed},
             {name: self._as_declared(name) for name in self.descriptors if name in needed},
             self.metadata,

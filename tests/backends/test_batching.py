@@ -108,7 +108,7 @@ def tiny_chunks(monkeypatch):
     monkeypatch.setattr(batching, "LEAST_VALUES", 1)
     monkeypatch.setattr(batching, "VALUES_PER_WEIGHT", 2)
     monkeypatch.setattr(batching, "_sizes", lambda *_: (1, 1, 1))
-    monkeypatch.setattr(executable, "core_count", lambda: 3)
+    monkeypatch.setattr(executable, "free_cores", lambda: 3)
     yield
     executable._split.cache_clear()
     executable._jitted.cache_clear()

@@ -61,7 +61,7 @@ def high_product(a: Array, b: Array, width: int = 32) -> Array:
     xp = namespace(a, b)
     with jax.enable_x64(True):
         product = xp.asarray(a).astype(np.int64) * xp.asarray(b).astype(np.int64)
-        return shift_right_up(product, width - 1).astype(a.dtype)
+        return ((product + 2 ** (width - 2)) >> (width - 1)).astype(a.dtype)
 
 
 def shift_right(x: Array, bits: Array) -> Array:
@@ -72,8 +72,9 @@ def shift_right(x: Array, bits: Array) -> Array:
 
 
 def shift_right_up(x: Array, bits: Array) -> Array:
-    """`x / 2^bits`, with ties upward."""
-    return (x + ((1 << bits) >> 1)) >> bits
+    """`x / 2^bits`, with ties upward. It adds the highest bit that is dropped, since adding half could overflow."""
+    drops_any = bits > 0
+    return (x >> bits) + ((x >> (bits - drops_any)) & drops_any)
 
 
 def shift_left(x: Array, bits: int, width: int = 32) -> Array:

@@ -36,6 +36,11 @@ class Kernel:
     def op(self) -> Op:
         return self.operator.node.op
 
+    @property
+    def activation(self) -> Op | None:
+        """The Relu or Clip that is fused into the operator."""
+        return self.operator.activation.op if self.operator.activation else None
+
     def codes(self, index: int) -> str:
         """The tensor of an input's codes."""
         return self.operator.inputs[index]
@@ -65,7 +70,8 @@ class Kernel:
 
     def rescaled(self, sums: str, real: np.ndarray | np.floating, rounding: Rounding = "twice") -> str:
         """Integers times a real number, in fixed point."""
-        return self.add(FixedRescale(rounding), sums, *Multiplier.of(np.asarray(real)))
+        multiplier = Multiplier.of(np.asarray(real))
+        return self.add(FixedRescale(rounding, shrinks=bool((multiplier.exponent < 0).all())), sums, *multiplier)
 
     def rescaled_product(self, sums: str, a: np.ndarray, b: np.ndarray, rounding: Rounding = "twice") -> str:
         """Products of codes with the scales `a` and `b`, as steps of the output."""
@@ -85,8 +91,7 @@ class Kernel:
 
     def finish(self, steps: str, zero_point: np.ndarray | None = None) -> None:
         """Writes the output's codes from their distance to the zero point, with the fused activation."""
-        activation = self.operator.activation
-        low, high = np.array(self.bounds(activation.op if activation else None), np.int32)
+        low, high = np.array(self.bounds(self.activation), np.int32)
         self.write(Saturate(), steps, self.output.zero_point if zero_point is None else zero_point, low, high)
 
     def finish_with_codes(self, codes: str) -> None:

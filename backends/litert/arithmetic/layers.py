@@ -13,7 +13,7 @@ from jgraph.backends.litert.arithmetic.kernel import Kernel
 from jgraph.backends.litert.arithmetic.rescale import CodeOp, RealRescale, Rounding
 from jgraph.backends.xla.kernels import recast
 from jgraph.formats.tflite.operators import Operator, is_depthwise, is_fully_connected
-from jgraph.ir import Graph, Node, Op
+from jgraph.ir import Graph, Node
 from jgraph.ir.builder import Operand
 from jgraph.numerics.arrays import Array
 from jgraph.numerics.parameters import spread
@@ -47,7 +47,9 @@ def _rounding(k: Kernel, bias_bits: int) -> Rounding:
     if k.is_16_bit and bias_bits != 32 and not (is_dense and k.library == "builtin"):
         return "short"
     is_conv = isinstance(k.op, ops.Conv) and not is_depthwise(k.graph, node)
-    return "twice_up" if k.library == "builtin" and (is_dense or is_conv) else "twice"
+    # The two differ only in negative ties, and rounding them upward is faster.
+    has_no_negatives = k.bounds(k.activation)[0] >= k.output.zero_point
+    return "twice_up" if has_no_negatives or (k.library == "builtin" and (is_dense or is_conv)) else "twice"
 
 
 def _weight(k: Kernel) -> tuple[Operand, Array]:
@@ -69,7 +71,7 @@ def _sums(
     """The int32 sums of products of 8-bit codes less their zero points."""
     op, rank = k.op, k.graph.descriptors[k.codes(1)].ndim
     if isinstance(op, ops.Conv | ops.ConvTranspose):
-        kernel = recast(op, _conv_kernel(op, k.graph.descriptors[k.codes(0)].shape), type(op))
+        kernel = recast(op, ConvSums if isinstance(op, ops.Conv) else ConvTransposeSums, type(op))
         # The kernel runs only once its channels are last, so its shape cannot be inferred yet.
         like = replace(k.graph.descriptors[k.operator.node.output], dtype=np.dtype(np.int32))
         sums = k.draft.describe(f"{k.operator.node.name}/sums", like)
@@ -83,12 +85,6 @@ def _sums(
     if rank > 2 and k.graph.descriptors[k.codes(0)].ndim > 1:
         offset = k.add(ops.Unsqueeze((-2,)), offset)
     return k.add(ops.Add(), k.add(MatMulSums(), x, weight, zero_point), offset)
-
-
-def _conv_kernel(op: ops.Conv | ops.ConvTranspose, shape: tuple[int, ...]) -> type[Op]:
-    if isinstance(op, ops.ConvTranspose):
-        return ConvTransposeSums
-    return OneChannelConvSums if len(shape) == 4 and shape[op.channel_axis] == 1 else ConvSums
 
 
 def _wide_sums(k: Kernel, channels: tuple[int, ...]) -> str:
@@ -119,25 +115,6 @@ class Byte(CodeOp):
 
     def __call__(self, codes: Array) -> Array:
         return (codes >> 8).astype(np.int8) if self.is_high else codes.astype(np.uint8)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OneChannelConvSums(ConvSums):
-    """`ConvSums` on one channel, such as a spectrogram's. A row of the window stands in for the channels.
-
-    Patches are then copied a row at a time, and not byte by byte.
-    """
-
-    def __call__(self, x: Array, weight: Array, x_zero_point: Array, zero_point: Array = None) -> Array:  # type: ignore[override]
-        window = self.window(x.shape, weight.shape[:2])
-        padding = [(0, 0, 0), *((before, after, 0) for before, after in window.padding)]
-        padded = jax.lax.pad(x[..., 0], jnp.asarray(x_zero_point), padding)
-        starts = np.arange(window.output[1], dtype=np.int32)[:, None] * window.strides[1]
-        rows = jnp.take(
-            padded, starts + np.arange(window.kernel[1], dtype=np.int32) * window.dilations[1], 2, mode="clip"
-        )
-        kernel = ConvSums(layout="channels_last", strides=(window.strides[0], 1), dilations=(window.dilations[0], 1))
-        return kernel(jax.lax.optimization_barrier(rows), weight.swapaxes(1, 2), x_zero_point, zero_point)
 
 
 @dataclass(frozen=True, kw_only=True)

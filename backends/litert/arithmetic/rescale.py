@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph.backends.integer.rounding import divide, rounded
-from jgraph.backends.litert.arithmetic.fixed_point import Multiplier, round_away, shift_right_up
+from jgraph.backends.litert.arithmetic.fixed_point import Multiplier, high_product, round_away, shift_right_up
 from jgraph.backends.xla.fusion import Store
 from jgraph.ir.range_rules import NotQuantized
 from jgraph.numerics.arrays import Array
@@ -47,12 +47,18 @@ class FloatRescale(CodeOp):
 
 @dataclass(frozen=True)
 class FixedRescale(CodeOp):
-    """Integers times a fixed-point `Multiplier`."""
+    """Integers times a fixed-point `Multiplier`. `shrinks` promises that it is under 1/2, which saves some work."""
 
     rounding: Rounding = "twice"
+    shrinks: bool = False
 
     def __call__(self, sums: Array, fraction: Array, exponent: Array) -> Array:
         multiplier = Multiplier(fraction, exponent)
+        if self.rounding != "short" and self.shrinks:
+            scaled = high_product(sums.astype(np.int32), fraction)
+            # One less takes a negative tie away from zero.
+            scaled = scaled + (scaled >> 31) if self.rounding == "twice" else scaled
+            return ((scaled >> (-exponent - 1)) + 1) >> 1
         if self.rounding != "short":
             return multiplier.apply(sums.astype(np.int32), ties_up=self.rounding == "twice_up")
         with jax.enable_x64(True):

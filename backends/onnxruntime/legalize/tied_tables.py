@@ -1,7 +1,7 @@
 """An 8-bit embedding table that is also the output layer, stored as MatMulNBits takes it.
 
-From standard ops the runtime makes three copies of such a table as it loads. In a 4-bit language model those are a fifth
-of all its memory. `formats/onnx/runtime_forms/tied_tables.py` reads this form back.
+From standard ops the runtime makes three copies of such a table as it loads. In a 4-bit language model those are a
+fifth of all its memory. `formats/onnx/runtime_forms/tied_tables.py` reads this form back.
 """
 
 import functools

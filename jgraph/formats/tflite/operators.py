@@ -14,6 +14,7 @@ from typing import Literal
 from jgraph import ops
 from jgraph.formats.tflite.schema import FUSED_ACTIVATIONS
 from jgraph.ir import Graph, Node
+from jgraph.ir.pruning import leading_to
 from jgraph.numerics.arrays import is_float
 
 # Metadata of a graph that was read from a quantized file. Its operators are already LiteRT's, and no rewrite may
@@ -92,13 +93,7 @@ def operators(graph: Graph) -> list[Operator]:
     # An operator runs no earlier than its bias is added, since the bias's Dequantize may come after the MatMul.
     position = {node.output: index for index, node in enumerate(graph.nodes)}
     found.sort(key=lambda operator: position[(operator.bias_add or operator.node).output])
-    needed = set(graph.outputs)
-    kept = []
-    for operator in reversed(found):
-        if not needed.isdisjoint(operator.outputs):
-            needed.update(operator.inputs)
-            kept.append(operator)
-    return kept[::-1]
+    return leading_to(found, graph.outputs)
 
 
 def is_as_read(graph: Graph) -> bool:

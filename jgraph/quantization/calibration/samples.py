@@ -18,7 +18,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jgraph import backends
-from jgraph.backends.devices import DeviceLike, find_device
+from jgraph.backends.devices import DeviceLike
 from jgraph.data import Batch, Batches, Data, Labels, batches
 from jgraph.data.batching import SlicedBatches, evenly, fixed_batch
 from jgraph.ir import Graph
@@ -195,11 +195,7 @@ class Samples:
 
     def stream(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """A jitted function's result for each item, in order. On a CPU, each core takes an item of its own."""
-        remaining = iter(items)
-        side_by_side = self.mesh is None and find_device(self.device).platform == "cpu"
-        # The first call runs alone, so that it alone compiles.
-        yield from map(function, islice(remaining, 1))
-        yield from backends.streamed(function, remaining) if side_by_side else map(function, remaining)
+        return backends.map_jitted(function, items, self.device, self.mesh)
 
     def lower(self, graph: Graph, keep: tuple[str, ...] = (), **options: Any) -> backends.Program:
         """A graph's program, with its parameters where these samples run."""

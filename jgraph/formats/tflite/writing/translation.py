@@ -10,10 +10,11 @@ from jgraph import ops
 from jgraph.errors import UnsupportedError
 from jgraph.formats.tflite.operators import MOVERS, Operator, operators
 from jgraph.formats.tflite.writing import layers, tensors
-from jgraph.formats.tflite.writing.model import FlatModel, FlatOperator, FlatTensor, integers
+from jgraph.formats.tflite.writing.model import FlatModel, FlatTensor, integers
 from jgraph.formats.tflite.writing.translator import Translator, quantization_of
 from jgraph.formats.tflite.writing.views import Order
 from jgraph.ir import Graph, Op
+from jgraph.ir.pruning import leading_to
 from jgraph.ir.range_rules import Bounded
 from jgraph.numerics import Quantization, scale_and_zero_point
 from jgraph.numerics.arrays import is_float
@@ -87,7 +88,7 @@ def translate(graph: Graph, ends: Ends, missing_operators: Collection[str]) -> t
     for name, tensor in (*inputs.items(), *outputs.items()):
         tensor.name = name
     channels_last = [name for name, order in moved.items() if order]
-    return FlatModel(graph.name, inputs, outputs, _needed(t.operators, outputs.values()), channels_last), faults
+    return FlatModel(graph.name, inputs, outputs, leading_to(t.operators, outputs.values()), channels_last), faults
 
 
 def _write(t: Translator, operator: Operator) -> None:
@@ -163,14 +164,3 @@ def _image_order(graph: Graph, name: str) -> Order | None:
             return (0, *range(2, ndim), 1) if node.op.layout == "channels_first" else None
         reached.update(output for output in node.outputs if graph.descriptors[output].ndim == ndim)
     return None
-
-
-def _needed(emitted: list[FlatOperator], outputs: Collection[FlatTensor]) -> list[FlatOperator]:
-    """The operators that lead to the outputs."""
-    needed: set[FlatTensor | None] = set(outputs)
-    kept = []
-    for operator in reversed(emitted):
-        if not needed.isdisjoint(operator.outputs):
-            needed.update(operator.inputs)
-            kept.append(operator)
-    return kept[::-1]
