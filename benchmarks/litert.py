@@ -148,7 +148,7 @@ def speed(options: argparse.Namespace) -> None:
             interpreter.set_tensor(interpreter.get_input_details()[0]["index"], encode(calibration()[:1], interpreter))
             interpreter.invoke()
             contenders[kind] = interpreter.invoke
-        times = alternate(contenders, rounds=5)
+        times = alternate(contenders, rounds=25, turn=0.1)
         ratios = "  ".join(f"{times[kind] / times['litert']:.2f}× {kind}" for kind in ("float", PEER))
         print(f"{name:22} {1e3 * times['litert']:.1f} ms  {ratios}", flush=True)
 

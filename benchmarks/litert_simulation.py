@@ -49,7 +49,7 @@ def compare(name: str, path: Path, samples: int) -> None:
     assert last.quantization is not None
     expected = jg.numerics.dequantize(interpret(), last.quantization.scale, last.quantization.zero_point)
     equal = np.mean(np.concatenate(simulated)[:INTERPRETED] == expected)
-    times = alternate({"micro": interpret, "jgraph": simulate}, rounds=1)
+    times = alternate({"micro": interpret, "jgraph": simulate})
     theirs, own = INTERPRETED / times["micro"], samples / times["jgraph"]
     print(
         f"| {name} | {first.dims[0]} | {theirs:,.0f} | {own:,.0f} | {own / theirs:.0f} "

@@ -117,8 +117,8 @@ _SHARED: dict[str, Kernel] = {
 LITERT_KERNELS: dict[str, Kernel] = {
     **_SHARED,
     **_layers(STATIC_LAYER, DYNAMIC_CONV, DYNAMIC_PRODUCT),
-    # XNNPACK declines these two, so legalization builds them from operators that it takes.
-    "HardSwish": Kernel(INT8_OR_INT16, composite=True),
+    # XNNPACK declines HARD_SWISH and AVERAGE_POOL_2D, so legalization builds them from operators that it takes.
+    **dict.fromkeys(("Silu", "HardSwish"), Kernel(INT8_OR_INT16, composite=True, tabulated=True)),
     "AveragePool": Kernel(INT8_OR_INT16, composite=True, refuses=_average_pool_refuses),
     "Resize": Kernel(INT8_OR_INT16, SameAsInput(), refuses=_resize_refuses),
     "Gelu": Kernel(INT8),

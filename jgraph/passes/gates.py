@@ -3,6 +3,7 @@
 Both are their input times a gate between 0 and 1. A SiLU's gate is a Sigmoid. A hard swish's is a straight line, which
 the Quantize after it clips. An equalized one, `activation(x * f) / f`, is `x * gate(x * f)`, so only its gate needs the
 factors. A depthwise 1×1 convolution applies them: unlike a Mul's constant, its scales lose nothing to quantization.
+Where SiLU is otherwise one table lookup, that convolution would be most of its time, so there a Mul applies them.
 """
 
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.ir import Graph, GraphBuilder, Node, Op
-from jgraph.numerics import Format, scale_and_zero_point
+from jgraph.numerics import Format, quantize, scale_and_zero_point
 from jgraph.passes.rewrite import rewrite
 from jgraph.targets import Fixed, Kernel
 
@@ -69,7 +70,7 @@ def _match(graph: Graph, node: Node, kernels: Mapping[str, Kernel]) -> _Match | 
             return None
         factors = graph.constants[source.inputs[1]]
         source, last, after = graph.producer(source.inputs[0]), after, graph.sole_consumer(after.output)
-    elif not kernel.composite:
+    elif not kernel.composite or (kernel.tabulated and isinstance(node.op, ops.HardSwish)):
         return None
     if after and isinstance(after.op, ops.Relu | ops.Clip):
         after = graph.sole_consumer(after.output)
@@ -114,7 +115,8 @@ class _GateBuilder:
     def _sigmoid_gate(self, x: str) -> str:
         if self.match.factors is not None:
             limit = SIGMOID_SATURATION[self.format.bits]
-            restored = self._scale_channels(x, slope=1, shift=0)
+            by_product = self.kernels["Silu"].tabulated and self.format.bits == 8
+            restored = self._times_factors(x) if by_product else self._scale_channels(x, slope=1, shift=0)
             x = self._round_trip(f"{self.name}/input", restored, *scale_and_zero_point(-limit, limit, self.format))
         scales = self.kernels["Sigmoid"].scales
         if isinstance(scales, Fixed):
@@ -122,6 +124,16 @@ class _GateBuilder:
         else:
             scale, zero_point = scale_and_zero_point(0, 1, self.format)
         return self._round_trip(self.name, self._add(ops.Sigmoid(), f"{self.name}/sigmoid", x), scale, zero_point)
+
+    def _times_factors(self, x: str) -> str:
+        """`x` with its equalization undone, by factors that are rounded to 8 bits."""
+        assert self.match.factors is not None
+        factors, name = self.match.factors, f"{self.name}/scaling"
+        scale, zero_point = scale_and_zero_point(0, factors.max(), self.format)
+        codes = quantize(np.maximum(factors, scale), scale, zero_point, self.format)
+        parameters = self._parameters(name, np.asarray(scale, np.float32), np.asarray(zero_point, codes.dtype))
+        stored = self._add(ops.Dequantize(), f"{name}/dequantized", self._constant(f"{name}/codes", codes), *parameters)
+        return self._add(ops.Mul(), name, x, stored)
 
     def _scale_channels(self, x: str, slope: float, shift: float) -> str:
         """`x` with its equalization undone, times `slope`, plus `shift`."""

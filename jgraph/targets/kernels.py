@@ -76,6 +76,7 @@ class Kernel:
         refuses: Why it cannot run a node, whatever the formats; None if it can. The graph may be float or quantized.
         avoid: Why the quantizer prefers float for this op, unless the target is integer-only.
         composite: The runtime has no such kernel, but `Target.legalize` builds the op from ones that it has.
+        tabulated: The runtime merges those into one table, as long as all channels are treated alike.
     """
 
     signatures: tuple[Signature, ...]
@@ -86,6 +87,7 @@ class Kernel:
     refuses: Callable[[Graph, Node], str | None] = _never
     avoid: str = ""
     composite: bool = False
+    tabulated: bool = False
 
     @property
     def weighted(self) -> bool:

@@ -8,6 +8,7 @@ import scipy.special
 from jgraph import backends, ops
 from jgraph.backends.xla import freezing
 from jgraph.backends.xla.kernels import direct_kernel
+from jgraph.backends.xla.patches import patches
 from jgraph.backends.xla.program import translate
 from jgraph.backends.xla.winograd import WinogradSums, exact_weights
 from jgraph.ir import Descriptor, evaluate
@@ -204,3 +205,20 @@ def test_a_gpu_gets_plain_ops_with_channels_last_at_full_precision():
     with jax.default_matmul_precision("tensorfloat32"):
         assert "HIGHEST" not in run.lower(params, {"x": x}).as_text()
     assert sqnr(run_ort(graph, x), run(params, {"x": x})["logits"]) > 110
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernel", "options"),
+    [
+        ((9,), (3,), {"strides": (2,), "pads": (1, 2)}),
+        ((7, 8), (2, 3), {"strides": (2, 1), "dilations": (2, 1), "pads": (1, 0, 2, 1)}),
+        ((7, 8), (3, 2), {"dilations": (1, 3)}),
+        ((4, 5, 6), (2, 1, 3), {"strides": (1, 2, 2)}),
+    ],
+)
+def test_patches_of_codes_equal_those_of_floats_also_under_vmap(sizes, kernel, options):
+    codes = np.random.default_rng(0).integers(-128, 128, (3, 2, *sizes, 3), np.int8)
+    window = ops.Conv(layout="channels_last", **options).window(codes.shape[1:], kernel)
+    take = jax.jit(jax.vmap(lambda x: patches(x, window, 7)))
+    np.testing.assert_array_equal(take(codes), take(codes.astype(np.float32)))
+    np.testing.assert_array_equal(patches(codes[1], window, 7), take(codes)[1])

@@ -72,8 +72,7 @@ class Equalize:
         powers = np.zeros(channels.count, int)
         for family in channels.families([name for name in ranges if name in channels.tensors]):
             ids, chosen, noise = choose_powers([(ranges[name], channels.tensors[name].ids) for name in family])
-            # A sigmoid can read plain codes, but rescaled ones must be scaled back first.
-            costs_an_op = any(isinstance(node.op, ops.Silu) for name in family for node in graph.consumers(name))
+            costs_an_op = any(_must_scale_back(plan, node) for name in family for node in graph.consumers(name))
             if noise < self.worthwhile or not costs_an_op:
                 powers[ids] = chosen
         for node in graph.nodes:
@@ -92,6 +91,14 @@ def channel_axes(plan: Plan, measurements: Measurements) -> dict[str, int]:
     channels = _map_channels(plan)
     folded = {name: channels.tensors[name].axis for name in _quantized_tensors(plan) if name in channels.tensors}
     return _smoothable(plan, channels) | folded
+
+
+def _must_scale_back(plan: Plan, node: Node) -> bool:
+    """Whether an activation takes more ops on rescaled codes. A hard swish's gate may be a convolution anyway."""
+    kernel = plan.target.kernels.get(node.op.name)
+    if isinstance(node.op, ops.HardSwish) and kernel:
+        return kernel.tabulated or not kernel.composite
+    return is_gated(node.op)
 
 
 def _map_channels(plan: Plan) -> ChannelMap:

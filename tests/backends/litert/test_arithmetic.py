@@ -8,6 +8,7 @@ import zlib
 import numpy as np
 import pytest
 
+from jgraph.backends.litert.arithmetic.rescale import FixedRescale
 from tests.tflite import ENGINES, Operator, Tensor, constant, load, model, pack, run_graph, table
 
 CASES = 2
@@ -270,3 +271,17 @@ def test_a_kernel_gives_the_engines_codes(tmp_path, name, target, dtype):
         (expected,) = ENGINES[target](data, inputs)
         (actual,) = run_graph(load(tmp_path, data), inputs, integer=True, target=target)
         np.testing.assert_array_equal(actual, expected, f"seed {seed}", strict=True)
+
+
+@pytest.mark.parametrize("rounding", ["twice", "twice_up"])
+@pytest.mark.parametrize("shrinks", [False, True])
+def test_rescaling_is_exact_at_ties_and_at_the_ends_of_32_bits(rounding, shrinks):
+    sums = np.array([-(2**31), 2**31 - 1, *range(-24, 25)], np.int32)
+    for fraction in (2**30, 2**31 - 1):
+        for bits in (1, 2, 30, 31):
+            expected = []
+            for value in sums.tolist():
+                high = (value * fraction + 2**30) >> 31
+                sign = -1 if rounding == "twice" and high < 0 else 1
+                expected.append(sign * ((sign * high + 2 ** (bits - 1)) >> bits))
+            assert FixedRescale(rounding, shrinks)(sums, np.int32(fraction), np.int32(-bits)).tolist() == expected

@@ -256,3 +256,23 @@ def test_a_loaded_file_is_saved_again_with_the_same_results(name, data_dir, path
         *(tflite.run_default(each.read_bytes(), inputs) for each in (source, path)), strict=True
     ):
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("activation", [ops.Silu(), ops.HardSwish()])
+def test_an_equalized_gate_is_accurate_and_stays_in_xnnpack(activation, path):
+    rng = np.random.default_rng(0)
+    widths = np.geomspace(0.05, 8, 8, dtype=np.float32)
+    b = GraphBuilder()
+    x = b.input("x", Descriptor((1, 4, 6, 6), np.float32))
+    wide = b.add(ops.Conv(), x, rng.normal(size=(8, 4, 1, 1)).astype(np.float32) * widths[:, None, None, None])
+    gated = b.add(activation, wide)
+    graph = b.build([b.add(ops.Conv(group=8), gated, (1 / widths).reshape(8, 1, 1, 1))])
+    data = rng.normal(size=(65, 4, 6, 6)).astype(np.float32)
+    expected, found = jg.compile(graph)(data[:1]), {}
+    for equalize in (False, True):
+        quantized = jg.quantize(graph, data[1:], jg.Recipe(equalize=equalize, repair=False), target="litert")
+        jg.save(quantized, path)
+        check = jg.check_export(quantized, path, data[:1])
+        assert check.exact and not check.slow_layers
+        found[equalize] = sqnr(expected, run(graph, path, data[:1]))
+    assert found[True] > found[False] + 6
