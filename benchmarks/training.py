@@ -6,6 +6,7 @@ python -m benchmarks.training digits|step|w4a4|finetune
 import argparse
 import functools
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -101,7 +102,9 @@ def step() -> None:
     x, labels = photos("calibration", BATCH)
     images, optimizer = np.ascontiguousarray(x.transpose(0, 2, 3, 1)), optax.adam(1e-4)
     module, variables = flax_model("mobilenetv2_100", images, quantized=False)
-    ours = jg.trainable(jg.quantize(jg.trace(module, images[:1], params=variables), images, "w8a8-fast"))
+    # The weights are random, so the outputs hardly vary and the check calls them ruined.
+    with warnings.catch_warnings(action="ignore", category=jg.AccuracyWarning):
+        ours = jg.trainable(jg.quantize(jg.trace(module, images[:1], params=variables), images, "w8a8-fast"))
     module, variables = flax_model("mobilenetv2_100", images, quantized=True)
     contenders = {
         "jgraph": (ours.apply, ours.params),
@@ -122,8 +125,9 @@ def tuned(model: str, recipe: jg.Recipe, steps: int, learning_rate: float) -> No
     graph, x = jg.load(model_path(model)), photos("calibration")[0]
     start = time.perf_counter()
     before = jg.quantize(graph, x, recipe)
+    print(f"quantized after {time.perf_counter() - start:.0f} s", flush=True)
     after = jg.finetune(before, x, reference=graph, steps=steps, learning_rate=learning_rate)
-    print(f"{time.perf_counter() - start:.0f} s")
+    print(f"fine-tuned after {time.perf_counter() - start:.0f} s. {after.report.steps[-1]}", flush=True)
     test_x, labels = photos("validation")
     exact = exported(graph, test_x)
     print(f"float: {np.mean(exact.argmax(1) == labels):.1%}")

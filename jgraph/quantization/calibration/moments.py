@@ -16,8 +16,9 @@ WIDEST_BLOCK = 1152
 # A covariance needs several rows for each of its columns.
 ROWS_PER_COLUMN = 16
 FEWEST_ROWS, MOST_ROWS = 1024, 12288
-# Products of fewer rows than this would be bound by memory.
+# Rows wait until there are this many, or this many for each column. Products of fewer would be bound by memory.
 BUFFERED_ROWS = 1024
+BUFFERED_ROWS_PER_COLUMN = 2
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class Moments:
     def add(self, *rows: np.ndarray) -> None:
         """Adds `x` and the others, each as [matrix, row, column]."""
         self._pending.append(rows)
-        if sum(parts[0].shape[1] for parts in self._pending) >= BUFFERED_ROWS:
+        enough = min(BUFFERED_ROWS, BUFFERED_ROWS_PER_COLUMN * rows[0].shape[2])
+        if sum(parts[0].shape[1] for parts in self._pending) >= enough:
             self._flush()
 
     def add_rounding(self, error: np.ndarray) -> None:
