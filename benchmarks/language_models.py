@@ -8,6 +8,7 @@ in whisper_tiny/, both with their caches.
 
 import argparse
 import functools
+import logging
 import multiprocessing
 import tempfile
 from collections.abc import Callable, Mapping
@@ -111,6 +112,7 @@ def _megabytes(path: Path, tokens: np.ndarray) -> tuple[float, float]:
 def runtime_four_bits(model: Path, output: Path) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+    logging.disable(logging.WARNING)  # It logs a line for every node.
     quantizer = MatMulNBitsQuantizer(
         onnx.load(model), block_size=32, accuracy_level=4, op_types_to_quantize=("MatMul", "Gather")
     )
@@ -158,16 +160,21 @@ def smollm2(scratch: Path, only_rates: bool) -> None:
         print(row, flush=True)
 
 
-def encoded_sounds(model: Path, seed: int, count: int) -> np.ndarray:
-    """The encoder's output for synthetic log-mel spectrograms: smooth random patterns, then silence."""
+def spectrograms(seed: int, count: int) -> np.ndarray:
+    """Synthetic log-mel spectrograms for Whisper: smooth random patterns, then silence."""
     from scipy.ndimage import gaussian_filter
 
     rng = np.random.default_rng(seed)
-    spectrograms = gaussian_filter(rng.normal(size=(count, 80, 3000)), (0, 2, 4)) * 4
-    for each in spectrograms:
+    sounds = gaussian_filter(rng.normal(size=(count, 80, 3000)), (0, 2, 4)) * 4
+    for each in sounds:
         each[:, rng.integers(500, 3000) :] = -0.6
+    return sounds.astype(np.float32)
+
+
+def encoded_sounds(model: Path, seed: int, count: int) -> np.ndarray:
+    """The encoder's output for such spectrograms."""
     encoder = onnxruntime.InferenceSession(model.with_name("encoder_model.onnx"))
-    return np.concatenate([encoder.run(None, {"input_features": x[None].astype(np.float32)})[0] for x in spectrograms])
+    return np.concatenate([encoder.run(None, {"input_features": x[None]})[0] for x in spectrograms(seed, count)])
 
 
 def whisper(scratch: Path, only_rates: bool) -> None:

@@ -24,6 +24,7 @@ MODERN_OPSET = 13
 @dataclass(frozen=True)
 class Cost:
     seconds: float
+    cpu_seconds: float
     peak_gigabytes: float
 
 
@@ -45,9 +46,9 @@ def _run(name: str, model: Path, load: Callable[[], Data], output: Path) -> Cost
     logging.disable(logging.WARNING)
     tool, _, method = name.partition(" ")
     quantize, data = {"jgraph": _jgraph, "ort": _onnxruntime, "nncf": _nncf}[tool](method), load()
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), time.process_time()
     quantize(model, data, output)
-    return Cost(time.perf_counter() - start, _peak_gigabytes())
+    return Cost(time.perf_counter() - start, time.process_time() - cpu_start, _peak_gigabytes())
 
 
 def _peak_gigabytes() -> float:

@@ -20,6 +20,11 @@ def cpu_has(feature: str) -> bool:
     return bool(__cpu_features__.get(feature))
 
 
+def lacks_vnni() -> bool:
+    """Whether this is an x86 CPU without AVX-512's instructions for products of 8-bit integers."""
+    return cpu_has("SSE2") and not cpu_has("AVX512VNNI")
+
+
 def has_fast_int8_products() -> bool:
     """Whether XLA multiplies int8 matrices faster than float32 ones. On x86 that takes the VNNI instructions."""
     return not cpu_has("AVX2") or (cpu_has("AVX512VNNI") and not _BEFORE_JAX_0_11)

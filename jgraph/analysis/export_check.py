@@ -18,6 +18,7 @@ from jgraph.errors import FileError, GraphError, UnsupportedError
 from jgraph.formats.files import PathLike, user_path
 from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import Clamped, SameAsInput
+from jgraph.machine import lacks_vnni
 from jgraph.numerics.noise import NoiseMeter
 from jgraph.passes.host import split_at_host
 from jgraph.passes.nested import all_graphs, fits_examples
@@ -99,6 +100,7 @@ def check_export(
             seconds=seconds[0],
             reference_seconds=None if reference is None else seconds[1],
             simulation="integer mode" if runtime.arithmetic else "fake-quant",
+            lacks_vnni=lacks_vnni(),
         )
 
 

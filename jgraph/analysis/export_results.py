@@ -57,6 +57,7 @@ class ExportCheck(Tabular):
         seconds: The file's time for that batch.
         reference_seconds: The float file's time for it, if there is a reference.
         simulation: "integer mode", or "fake-quant" for a target whose arithmetic jgraph does not have.
+        lacks_vnni: Whether the CPU that timed the files is an x86 one without AVX-512's int8 instructions.
     """
 
     runtime: str
@@ -67,6 +68,7 @@ class ExportCheck(Tabular):
     seconds: float
     reference_seconds: float | None
     simulation: str = "integer mode"
+    lacks_vnni: bool = False
 
     @property
     def exact(self) -> bool:
@@ -120,6 +122,11 @@ class ExportCheck(Tabular):
         if slow := self.slow_layers:
             name, reason = next(iter(slow.items()))
             return f"Layers off the fast path take the time, such as {name!r}: {reason}."
+        if self.lacks_vnni:
+            return (
+                "This CPU lacks AVX-512 VNNI, and without such instructions integers are hardly faster than floats. "
+                "Time the file on the device that will run it."
+            )
         return "Activations, conversions and thin layers take the time, and gain little from integers in this runtime."
 
     def notes(self) -> list[str]:

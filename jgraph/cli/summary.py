@@ -110,7 +110,7 @@ class Summary(Tabular):
         ratio = self.reference_size / self.footprint.get("model", self.size)
         size = f"{ratio:.1f}× smaller" if ratio >= 1.05 else "no smaller"
         if self._is_slow():
-            return f"Accurate and {size}, but no faster than the float model."
+            return f"Accurate and {size}, but no faster than the float model on this machine."
         speedup = self._speedup()
         gains = f", {size} and {speedup:.1f}× as fast" if speedup else f" and {size}"
         return f"Ready to ship: it is close to the float model{gains}."
@@ -293,6 +293,8 @@ class Summary(Tabular):
         smaller = "If only size matters, --recipe w8 is closer to float."
         if repairs and repairs.time > LEAST_SPEEDUP:
             return f"The repairs cost the speed. A lower --floor trades accuracy for it. {smaller}"
+        if self.check.lacks_vnni:
+            return f"{self.check.why_slow} {smaller}"
         others = " or ".join(option for name, option in _OTHER_RUNTIMES.items() if name != self.report.target)
         return f"{self.check.why_slow} Another runtime may do better: try {others}. {smaller}"
 

@@ -89,7 +89,10 @@ class GatherND(Indexing):
         batches = [
             along(np.arange(size), axis, indices.ndim - 1) for axis, size in enumerate(x.shape[: self.batch_dims])
         ]
-        return jnp.asarray(x).at[(*batches, *jnp.moveaxis(indices, -1, 0))].get(mode="fill")
+        xp = namespace(x, indices)
+        positions = (*batches, *xp.moveaxis(indices, -1, 0))
+        # After a suppression every sample has other shapes, and JAX would compile for each.
+        return x[positions] if xp is np else jnp.asarray(x).at[positions].get(mode="fill")
 
     def indexed_sizes(self, shape: tuple[int, ...], indices: Array) -> tuple[int, ...]:
         return shape[self.batch_dims :][: indices.shape[-1]]

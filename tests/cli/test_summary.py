@@ -37,6 +37,7 @@ def test_a_good_file():
     ("parts", "cause", "option"),
     [
         ({}, "and gain little from integers", "--target openvino"),
+        ({"check": replace(CHECK, seconds=2, lacks_vnni=True)}, "lacks AVX-512 VNNI", "Time the file on the device"),
         ({"report": replace(REPORT, recipe="w8a16")}, "no fast kernels for w8a16", "--recipe w8a8"),
         ({"report": replace(REPORT, repairs=Repairs(("a",), (), 3, 1.8, 0))}, "repairs cost the speed", "--floor"),
         ({"check": replace(CHECK, seconds=2, layers=LAYERS[1:])}, "it is odd", "--recipe w8"),

@@ -30,7 +30,6 @@ from jgraph.quantization.calibration.statistics import (
 )
 from jgraph.quantization.placement.flow import activations, saturations
 from jgraph.quantization.plan import Plan
-from jgraph.quantization.precision.cost import total_work
 from jgraph.quantization.precision.judging import Judge, OutputStatistics, Score
 from jgraph.quantization.precision.outputs import find_parts, judged_tensors
 
@@ -207,8 +206,7 @@ class Measurements:
     @property
     def work_per_sample(self) -> float:
         """About how many multiply-adds the float graph takes for one sample."""
-        example = sum(self.prepared.descriptors[name].size for name in self.prepared.inputs)
-        return max(total_work(self.prepared) * self.samples.census.values / len(self.samples) / max(example, 1), 1)
+        return self.samples.work(self.prepared) / len(self.samples)
 
     @property
     def _watched(self) -> "_Watch":

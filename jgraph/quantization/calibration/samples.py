@@ -25,6 +25,7 @@ from jgraph.ir import Graph
 from jgraph.numerics.arrays import is_float
 from jgraph.progress import track
 from jgraph.quantization.placement.flow import activations
+from jgraph.quantization.precision.cost import total_work
 
 # How many values the largest activation of a piece should hold, so that it stays in the processor's cache.
 CACHED_VALUES = 2**22
@@ -59,7 +60,7 @@ class Census:
         repeated: The inputs that are the same in every sample.
         flat: The inputs in which every value of every sample is the same.
         empty: The inputs that have no values, as a cache has none at first.
-        values: How many input values there are in all.
+        values: How many values each input has in all.
     """
 
     checksums: np.ndarray
@@ -67,7 +68,7 @@ class Census:
     repeated: frozenset[str]
     flat: frozenset[str]
     empty: frozenset[str]
-    values: int
+    values: Mapping[str, int]
 
     @property
     def distinct(self) -> int:
@@ -124,9 +125,9 @@ class Samples:
         checksums: dict[int, list[int]] = {}
         units: dict[int, int] = {}
         extremes: dict[str, set[float]] = defaultdict(set)
-        values = 0
+        values: Counter[str] = Counter()
         for piece in replace(self, shapes=()).read("Reading the data"):
-            values += sum(piece.trim(x).size for x in piece.inputs.values())
+            values.update({name: piece.trim(x).size for name, x in piece.inputs.items()})
             for row, number in enumerate(piece.numbers.tolist()):
                 if row == 0 or self.piece:
                     sums = [_checksum(x[row] if self.piece else x) for _, x in sorted(piece.inputs.items())]
@@ -145,6 +146,14 @@ class Samples:
             frozenset(piece.inputs.keys() - extremes.keys()),
             values,
         )
+
+    def work(self, graph: Graph) -> float:
+        """About how many multiply-adds a pass over these samples takes.
+
+        The input that outgrows the graph's example most decides, since others may be empty, as a cache is at first.
+        """
+        growth = max(count / max(graph.descriptors[name].size, 1) for name, count in self.census.values.items())
+        return max(total_work(graph) * growth, 1)
 
     def split(self, share: int = HELD_OUT_SHARE, most: int | None = None) -> tuple["Samples", "Samples | None"]:
         """The samples to fit to, and about one in `share` held out. None are held out of under four distinct ones."""

@@ -20,7 +20,6 @@ from jgraph.quantization.calibration.moments import Matrices, Moments, rounding_
 from jgraph.quantization.calibration.probing import Probe, Prober
 from jgraph.quantization.calibration.samples import Samples
 from jgraph.quantization.plan import Plan, Slot
-from jgraph.quantization.precision.cost import total_work
 from jgraph.quantization.weights.quantizing import compensable_layers, quantize_weights
 
 # Each refitted layer costs a pass over the data. All of them together may take about this many multiply-adds.
@@ -37,8 +36,7 @@ def _layers_to_refine(plan: Plan, samples: Samples) -> list[str]:
     layers = [node.name for node in compensable if plan.settings[node.name].rounding == "refined"]
     if not layers or sum(graph.constants[node.inputs[1]].size for node in compensable) > MOST_WEIGHTS:
         return []
-    example = sum(graph.descriptors[name].size for name in graph.inputs)
-    count = np.clip(BUDGET / (total_work(graph) * samples.census.values / example), FEWEST_LAYERS, MOST_LAYERS)
+    count = np.clip(BUDGET / samples.work(graph), FEWEST_LAYERS, MOST_LAYERS)
     # Counted from the end, since the last layer can undo the most.
     from_the_end = layers[:: -math.ceil(len(layers) / count)]
     return from_the_end[::-1]
