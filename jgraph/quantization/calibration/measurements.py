@@ -5,6 +5,7 @@ was equalized is measured through its tensors' origins in that graph. Results ar
 second recipe computes only what is new to it.
 """
 
+import functools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -203,6 +204,10 @@ class Measurements:
             watch.judges[key] = Judge(samples, watch.outputs, (reading.outputs for reading in readings), backup)
         return watch.judges[key]
 
+    def free_weights(self) -> None:
+        """Frees the float model's copy on the device. A pass that is not recorded yet makes a new one."""
+        self._watched.prober.cache_clear()
+
     @property
     def work_per_sample(self) -> float:
         """About how many multiply-adds the float graph takes for one sample."""
@@ -234,7 +239,8 @@ class _Watch:
         parts = find_parts(graph)
         self.outputs = OutputStatistics(graph, parts)
         judged = replace(graph, outputs=tuple(dict.fromkeys((*graph.outputs, *judged_tensors(parts)))))
-        self._prober = Prober(judged, samples, list(self.probes.values()), [each.probe for each in matrices.values()])
+        sampled = [each.probe for each in matrices.values()]
+        self.prober = functools.cache(functools.partial(Prober, judged, samples, list(self.probes.values()), sampled))
         self._recordings: dict[Samples, Recording] = {}
         self.extremes: dict[str, np.ndarray] | None = None
         self.histograms: dict[Hashable, Histogram] = {}
@@ -252,7 +258,7 @@ class _Watch:
             yield from self._recordings[samples].replay(probes)
             return
         recording = Recording(len(samples))
-        for reading in self._prober.read(samples, description):
+        for reading in self.prober().read(samples, description):
             self.outputs.add(reading.batch, reading.outputs, rows_are_samples=samples.piece is not None)
             recording.add(reading)
             yield reading

@@ -75,13 +75,16 @@ class Repair:
         scores = first_scores
         culprits: list[Quantizer] = []
         for _ in range(self.rounds):
+            measurements.free_weights()
             search = _Search(plan, measurements, scores, self)
             needed = search.needed()
             chosen = needed + search.bargains(needed)
             culprits = search.worst_left(chosen)
             if not chosen:
                 break
-            plan = upgraded(plan, measurements, search.reasons(chosen))
+            reasons = search.reasons(chosen)
+            del search  # Its simulation holds all the weights, and their errors.
+            plan = upgraded(plan, measurements, reasons)
             starts_anew = bool(needed) and _is_no_faster_than_float(plan, self.least_saving)
             if starts_anew:
                 plan = _with_float_activations(plan, original, measurements)

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from jgraph import ops
 from jgraph.errors import RecipeError
@@ -37,13 +39,15 @@ def quantize_weights(plan: Plan, moments: Mapping[str, tuple[Matrices, Moments]]
     todo = [slot for slot in todo if slot not in shared]
     weights = dict(plan.weights)
     corrections = dict(plan.corrections)
-    for slot in track(todo, "Rounding weights", len(todo)):
-        if slot.node in moments:
-            weights[slot], correction = fit_layer(plan, slot, *moments[slot.node])
-            if correction:
-                corrections[slot.node] = correction
-        else:
-            weights[slot] = _round_without_data(plan, slot)
+    # Rounding takes many small products, between which NumPy's and SciPy's threads spin and hold each other up.
+    with threadpool_limits(1, "blas") if moments else nullcontext():
+        for slot in track(todo, "Rounding weights", len(todo)):
+            if slot.node in moments:
+                weights[slot], correction = fit_layer(plan, slot, *moments[slot.node])
+                if correction:
+                    corrections[slot.node] = correction
+            else:
+                weights[slot] = _round_without_data(plan, slot)
     for table, tie in shared.items():
         weights[table] = weights[tie.layer].transposed() if tie.transposed else weights[tie.layer]
     bodies = {key: quantize_weights(without_missing_ranges(body)) for key, body in plan.bodies.items()}
