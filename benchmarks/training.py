@@ -139,7 +139,7 @@ def tuned(model: str, recipe: jg.Recipe, steps: int, learning_rate: float) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["digits", "step", "w4a4", "finetune"])
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--learning-rate", type=float, default=1.0)
     arguments = parser.parse_args()
     if arguments.part in ("digits", "step"):

@@ -196,7 +196,8 @@ def _repeats_its_input(evidence: Evidence) -> bool:
 
 def _is_mask(evidence: Evidence, value: np.ndarray) -> bool:
     """Whether a model of images gives a class, or scores of classes, for each pixel of a map of the image."""
-    image = next((found for found in evidence.results[0].batch.inputs.values() if found.ndim == 4), None)
+    # A decoder's cache has four axes too, but starts empty.
+    image = next((x for x in evidence.results[0].batch.inputs.values() if x.ndim == 4 and x.size), None)
     if image is None or value.ndim not in (3, 4):
         return False
     image_axis = _channel_axis(image)

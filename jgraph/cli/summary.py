@@ -253,7 +253,7 @@ class Summary(Tabular):
     def _runtime(self) -> str:
         check = self.check
         if check is None:
-            return f"The file was not run: {self.not_run}" if self.not_run else ""
+            return f"The file was not run. {self.not_run[:1].upper()}{self.not_run[1:]}" if self.not_run else ""
         return check.notes()[0].replace(check.simulation, "simulation")
 
     def _recipe(self) -> str:

@@ -51,7 +51,7 @@ class TiedTable:
 def find_tied_tables(graph: Graph, layers: Iterable[str]) -> dict[str, TiedTable]:
     """The tables that are the weight of one of these layers, by the names of their Gather and of that MatMul."""
     lookups = [x for node in graph.nodes if node.op == ops.Gather() and (x := _table(graph, node, 0, rows_axis=0))]
-    found = {}
+    found: dict[str, TiedTable] = {}
     for node in map(graph.node, layers):
         if node.op == ops.MatMul() and (weight := _table(graph, node, 1, rows_axis=1)):
             for table in lookups:

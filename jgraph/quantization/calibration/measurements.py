@@ -19,7 +19,7 @@ from jgraph.errors import DataError, GraphError, UnsupportedError
 from jgraph.ir import Graph, Node
 from jgraph.passes.host import split_at_host
 from jgraph.quantization.calibration.histogram import Histogram
-from jgraph.quantization.calibration.moments import Matrices, Moments, rounding_error
+from jgraph.quantization.calibration.moments import LayerInput, Matrices, Moments, RoundingError
 from jgraph.quantization.calibration.probing import Probe, Prober, Reading
 from jgraph.quantization.calibration.recording import Recording
 from jgraph.quantization.calibration.samples import HELD_OUT_SHARE, Samples
@@ -42,8 +42,6 @@ MOST_HELD_OUT = 256
 SAMPLES_FOR_OUTPUTS = 128
 # The multiply-adds that a check may spend on fitted samples besides.
 BACKUP_WORK = 1e10
-
-LayerMoments = dict[str, tuple[Matrices, Moments]]
 
 
 class Measurements:
@@ -165,24 +163,30 @@ class Measurements:
         watch.histograms.update((keys[name], histogram) for name, histogram in new.items())
         return {name: watch.histograms[key] for name, key in keys.items()}
 
-    def moments(self, plan: Plan, layers: Iterable[str]) -> LayerMoments:
+    def moments(self, plan: Plan, layers: Iterable[str]) -> dict[str, LayerInput]:
         """The moments of these layers' inputs over the fitted samples, as a plan rescales and rounds them."""
         watch = self._watched
-        keys = {name: _moments_key(plan, name, watch.matrices[name]) for name in layers if name in watch.matrices}
         # Layers that read the same rows, such as attention's three projections, share their moments.
-        new = {key: (name, Moments()) for name, key in keys.items() if key not in watch.moments}
-        probes = {watch.matrices[name].probe for name, _ in new.values()}
-        for reading in watch.read(self.fitted, "Measuring covariances", probes) if new else ():
-            for name, moments in new.values():
-                matrices, tensor = watch.matrices[name], plan.graph.node(name).inputs[0]
-                rows = reading.without_padding(matrices.probe, reading.rows[matrices.probe])
-                if tensor in plan.rescaled:
-                    rows = rows / plan.rescaled[tensor].factors
-                moments.add(matrices.rows(rows))
-                if name in plan.readers:
-                    moments.add_rounding(matrices.rows(rounding_error(plan, tensor, rows)))
-        watch.moments.update((key, moments) for key, (_, moments) in new.items())
-        return {name: (watch.matrices[name], watch.moments[key]) for name, key in keys.items()}
+        keys = {name: _rows_key(plan, name, watch.matrices[name]) for name in layers if name in watch.matrices}
+        # Other ranges change only how the rows are rounded, which is far cheaper to sum than their products.
+        grids = {name: (key, _grid_key(plan, name)) for name, key in keys.items() if name in plan.readers}
+        moments = {key: (name, Moments()) for name, key in keys.items() if key not in watch.moments}
+        roundings = {key: (name, RoundingError()) for name, key in grids.items() if key not in watch.roundings}
+        needed = {name: watch.matrices[name].probe for name, _ in (*moments.values(), *roundings.values())}
+        for reading in watch.read(self.fitted, "Measuring covariances", set(needed.values())) if needed else ():
+            rows = {name: _input_rows(plan, name, reading, probe) for name, probe in needed.items()}
+            for name, sums in moments.values():
+                sums.add(watch.matrices[name].rows(rows[name]))
+            for name, error in roundings.values():
+                error.add(plan, watch.matrices[name], name, rows[name])
+        watch.moments.update((key, sums) for key, (_, sums) in moments.items())
+        watch.roundings.update((key, error) for key, (_, error) in roundings.items())
+        return {
+            name: LayerInput(
+                watch.matrices[name], watch.moments[key], watch.roundings[grids[name]].mean if name in grids else 0.0
+            )
+            for name, key in keys.items()
+        }
 
     def judge(self, samples: Samples | None = None) -> Judge:
         """What scores outputs on these samples. By default they are the held-out ones, or without any, all.
@@ -245,6 +249,7 @@ class _Watch:
         self.extremes: dict[str, np.ndarray] | None = None
         self.histograms: dict[Hashable, Histogram] = {}
         self.moments: dict[Hashable, Moments] = {}
+        self.roundings: dict[Hashable, RoundingError] = {}
         self.judges: dict[Hashable, Judge] = {}
 
     def covers(self, values: Mapping[str, int], axes: Mapping[str, int], matrices: Mapping[str, Matrices]) -> bool:
@@ -304,9 +309,16 @@ def _scaling(plan: Plan, tensor: str) -> tuple[str, Hashable, bool]:
     return plan.origin(tensor), powers, site is not None and site.settings.observer == "minmax"
 
 
-def _moments_key(plan: Plan, layer: str, matrices: Matrices) -> Hashable:
+def _input_rows(plan: Plan, layer: str, reading: Reading, probe: Probe) -> np.ndarray:
+    """A reading's rows of a layer's input, as the plan has rescaled it."""
+    rows, tensor = reading.without_padding(probe, reading.rows[probe]), plan.graph.node(layer).inputs[0]
+    return rows / plan.rescaled[tensor].factors if tensor in plan.rescaled else rows
+
+
+def _rows_key(plan: Plan, layer: str, matrices: Matrices) -> Hashable:
+    return matrices.probe, matrices.groups, matrices.blocks, _scaling(plan, plan.graph.node(layer).inputs[0])[:2]
+
+
+def _grid_key(plan: Plan, layer: str) -> Hashable:
     tensor = plan.graph.node(layer).inputs[0]
-    rounding = None
-    if layer in plan.readers:
-        rounding = plan.sites[tensor].format, *(parameter.tobytes() for parameter in plan.parameters(tensor))
-    return matrices.probe, matrices.groups, matrices.blocks, _scaling(plan, tensor)[:2], rounding
+    return plan.sites[tensor].format, *(parameter.tobytes() for parameter in plan.parameters(tensor))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -87,7 +88,6 @@ class Moments:
     def __init__(self) -> None:
         self.count = 0
         self._sums: list[np.ndarray] = []
-        self._rounding: np.ndarray | float = 0.0
         self._pending: list[tuple[np.ndarray, ...]] = []
 
     def add(self, *rows: np.ndarray) -> None:
@@ -96,14 +96,6 @@ class Moments:
         enough = min(BUFFERED_ROWS, BUFFERED_ROWS_PER_COLUMN * rows[0].shape[2])
         if sum(parts[0].shape[1] for parts in self._pending) >= enough:
             self._flush()
-
-    def add_rounding(self, error: np.ndarray) -> None:
-        """Adds the summed error of quantizing `x`, as [matrix, 1, column]."""
-        self._rounding = self._rounding + error[:, 0]
-
-    @property
-    def mean_rounding(self) -> np.ndarray | float:
-        return self._rounding / self.count
 
     def result(self, centred: bool) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The means of what was added, and the mean product of `x` with each: their covariance if `centred`."""
@@ -125,17 +117,40 @@ class Moments:
         self.count += parts[0].shape[1]
 
 
-def rounding_error(plan: Plan, tensor: str, rows: np.ndarray) -> np.ndarray:
-    """The sum over [item, row] of what rounding adds to a site's values.
+class RoundingError:
+    """The mean of what rounding adds to a layer's input.
 
     It is not always near zero: the many small values in the dip of a SiLU may all round up. Clipping is left out, since
     it hits few values and says little of the rest.
     """
-    scale, zero_point = plan.parameters(tensor)
-    format = plan.sites[tensor].format
-    if format.is_float:
-        return np.zeros_like(rows[:1, :1])
-    least, greatest = (np.float32(end - int(zero_point)) for end in format.bounds)
-    # Rounding the zero point may cut off part of a small negative side, and that is no rare event.
-    steps = np.clip(rows / scale, least - (1 if least > -8 else 0), greatest)
-    return (np.maximum(np.rint(steps), least) - steps).sum((0, 1), keepdims=True) * scale
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._sum: np.ndarray | float = 0.0
+
+    @property
+    def mean(self) -> np.ndarray | float:
+        """As [matrix, column], or 0 if nothing was rounded."""
+        return self._sum / max(self._count, 1)
+
+    def add(self, plan: Plan, matrices: Matrices, layer: str, rows: np.ndarray) -> None:
+        """Adds a probe's rows of a layer that reads codes."""
+        tensor = plan.graph.node(layer).inputs[0]
+        format = plan.sites[tensor].format
+        if format.is_float:
+            return
+        scale, zero_point = plan.parameters(tensor)
+        least, greatest = (np.float32(end - int(zero_point)) for end in format.bounds)
+        # Rounding the zero point may cut off part of a small negative side, and that is no rare event.
+        steps = np.clip(rows / scale, least - (1 if least > -8 else 0), greatest)
+        total = (np.maximum(np.rint(steps), least) - steps).sum((0, 1), keepdims=True) * scale
+        self._sum = self._sum + matrices.rows(total)[:, 0]
+        self._count += math.prod(rows.shape[:2])
+
+
+class LayerInput(NamedTuple):
+    """All that fitting a layer needs to know of its input. `mean_rounding` is a `RoundingError`'s mean."""
+
+    matrices: Matrices
+    moments: Moments
+    mean_rounding: np.ndarray | float

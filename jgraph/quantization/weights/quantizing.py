@@ -13,7 +13,7 @@ from jgraph.errors import RecipeError
 from jgraph.ir import Node
 from jgraph.ir.weights import QuantizedWeight
 from jgraph.progress import track
-from jgraph.quantization.calibration.moments import ROWS_PER_COLUMN, Matrices, Moments
+from jgraph.quantization.calibration.moments import ROWS_PER_COLUMN, LayerInput, Matrices
 from jgraph.quantization.calibration.probing import Probe
 from jgraph.quantization.placement.bodies import without_missing_ranges
 from jgraph.quantization.placement.kernels import is_linear_layer
@@ -30,7 +30,7 @@ METHODS: dict[str, Rounding] = {
 }
 
 
-def quantize_weights(plan: Plan, moments: Mapping[str, tuple[Matrices, Moments]] | None = None) -> Plan:
+def quantize_weights(plan: Plan, moments: Mapping[str, LayerInput] | None = None) -> Plan:
     """The plan with the weights that it lacks. They are fitted to the data where there are `moments`."""
     moments = moments or {}
     slots = (slot for slot, _ in weight_slots(plan.graph))
@@ -43,7 +43,7 @@ def quantize_weights(plan: Plan, moments: Mapping[str, tuple[Matrices, Moments]]
     with threadpool_limits(1, "blas") if moments else nullcontext():
         for slot in track(todo, "Rounding weights", len(todo)):
             if slot.node in moments:
-                weights[slot], correction = fit_layer(plan, slot, *moments[slot.node])
+                weights[slot], correction = fit_layer(plan, slot, moments[slot.node])
                 if correction:
                     corrections[slot.node] = correction
             else:
@@ -70,14 +70,13 @@ def compensable_layers(plan: Plan) -> list[Node]:
     ]
 
 
-def fit_layer(
-    plan: Plan, slot: Slot, matrices: Matrices, moments: Moments
-) -> tuple[QuantizedWeight, Correction | None]:
+def fit_layer(plan: Plan, slot: Slot, seen: LayerInput) -> tuple[QuantizedWeight, Correction | None]:
     """A layer's weight and bias, fitted so that its output is as near the float model's as they can make it.
 
-    Beside the input's rows, `moments` may have the error that earlier layers cause at the layer's output.
+    Beside the input's rows, the moments may have the error that earlier layers cause at the layer's output.
     """
     layer = plan.graph.node(slot.node)
+    matrices, moments, mean_rounding = seen
     # A bias can take up the mean error, which leaves the weights only the variance to care for.
     has_bias = plan.bias_slot(layer) is not None
     means, (products, *drift) = moments.result(centred=has_bias)
@@ -92,7 +91,7 @@ def fit_layer(
     if not has_bias:
         return weight, None
     original = replace(grid, weight=plan.graph.constants[layer.inputs[slot.input]])
-    return weight, _bias_correction(original, weight, matrices, means[0], moments.mean_rounding)
+    return weight, _bias_correction(original, weight, matrices, means[0], mean_rounding)
 
 
 def _can_share(plan: Plan, table: Slot, layer: Slot) -> bool:

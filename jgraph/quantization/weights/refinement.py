@@ -16,7 +16,7 @@ from jgraph.ir import Descriptor, Graph, Node
 from jgraph.passes.draft import Draft
 from jgraph.passes.fold_affine import output_channel_axis
 from jgraph.progress import track
-from jgraph.quantization.calibration.moments import Matrices, Moments, rounding_error
+from jgraph.quantization.calibration.moments import LayerInput, Matrices, Moments, RoundingError
 from jgraph.quantization.calibration.probing import Probe, Prober
 from jgraph.quantization.calibration.samples import Samples
 from jgraph.quantization.plan import Plan, Slot
@@ -62,15 +62,15 @@ def refine(plan: Plan, samples: Samples) -> Plan:
         params = samples.lower(_with_weights(plan), prober.tensors).params
         weight = found.stack(plan.graph.constants[plan.graph.node(name).inputs[1]])
         wanted = [found.probe, *skips[name]]
-        moments = Moments()
+        moments, rounding = Moments(), RoundingError()
         for reading, saved in zip(prober.read(samples, "Measuring drift", wanted, params), tickets):
             now = reading.without_padding(found.probe, reading.rows[found.probe])
             drifts = [reading.without_padding(found.probe, reading.rows[x] - spool.get(saved[x])) for x in wanted]
             # Regressing on the noisy input would shrink the signal, which later layers do not average out.
             moments.add(found.rows(now - drifts[0]), found.shared_outputs(weight, *drifts))
             if name in plan.readers:
-                moments.add_rounding(found.rows(rounding_error(plan, found.probe.tensor, now)))
-        plan = quantize_weights(plan.resetting([name]), {name: (found, moments)})
+                rounding.add(plan, found, name, now)
+        plan = quantize_weights(plan.resetting([name]), {name: LayerInput(found, moments, rounding.mean)})
     return plan.noting(f"Refitted {len(layers)} layers to the error of those before them.")
 
 
