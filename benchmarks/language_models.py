@@ -183,8 +183,9 @@ def whisper(scratch: Path, only_rates: bool) -> None:
     data = {"input_ids": passages(model, 0, 8)[:, :length], "encoder_hidden_states": encoded_sounds(model, 0, 8)}
     makers = {
         "ort dynamic": runtime_dynamic,
-        "jgraph w8a8": functools.partial(with_jgraph, "w8a8", data),
-        "jgraph w8a8-dynamic": functools.partial(with_jgraph, "w8a8-dynamic", data),
+        "jgraph w8a8-dynamic": functools.partial(with_jgraph, "w8a8-dynamic", None),
+        "jgraph w8": functools.partial(with_jgraph, "w8", None),
+        "jgraph w8a8-dynamic with data": functools.partial(with_jgraph, "w8a8-dynamic", data),
     }
     files = make_files(model, makers, scratch)
     decoders = {name: Decoder(file) for name, file in files.items()}
