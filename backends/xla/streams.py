@@ -2,10 +2,10 @@
 
 import functools
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from itertools import islice
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ from jgraph.backends.devices import DeviceLike, find_device
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_THREAD_NAME = "jgraph-stream"
+_in_stream = ContextVar("in_stream", default=False)
 
 
 def core_count() -> int:
@@ -27,7 +27,7 @@ def core_count() -> int:
 
 def free_cores() -> int:
     """How many streams the caller may start. A stream starts no others, since it could wait for them forever."""
-    return 1 if threading.current_thread().name.startswith(_THREAD_NAME) else core_count()
+    return 1 if _in_stream.get() else core_count()
 
 
 def in_streams(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -43,7 +43,8 @@ def map_jitted(
         yield from map(function, items)
         return
     remaining = iter(items)
-    yield from _streamed(function, islice(remaining, 1))  # The first call runs alone, so that it alone compiles.
+    # The first call runs alone, so that it alone compiles.
+    yield from (_as_stream(function, item) for item in islice(remaining, 1))
     yield from _streamed(function, remaining)
 
 
@@ -54,7 +55,7 @@ def _streamed(function: Callable[[Item], Result], items: Iterable[Item]) -> Iter
 
     def run(item: Item) -> Result:
         with jax.enable_x64(wide), jax.default_device(device):
-            return jax.block_until_ready(function(item))
+            return _as_stream(function, item)
 
     ahead: deque[Future[Result]] = deque()
     for item in items:
@@ -65,6 +66,14 @@ def _streamed(function: Callable[[Item], Result], items: Iterable[Item]) -> Iter
         yield ahead.popleft().result()
 
 
+def _as_stream(function: Callable[[Item], Result], item: Item) -> Result:
+    token = _in_stream.set(True)
+    try:
+        return jax.block_until_ready(function(item))
+    finally:
+        _in_stream.reset(token)
+
+
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(core_count(), thread_name_prefix=_THREAD_NAME)
+    return ThreadPoolExecutor(core_count(), thread_name_prefix="jgraph")
