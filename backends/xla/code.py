@@ -119,6 +119,14 @@ def split_parameters(graph: Graph) -> tuple[Graph, dict[str, np.ndarray]]:
     return replace(graph, constants=fixed), params
 
 
+def comparable(op: Op) -> Any:
+    """A value that is equal for equal ops. An op itself compares its subgraphs only by identity."""
+    if not op.subgraphs:
+        return op
+    values = (getattr(op, each.name) for each in fields(op))
+    return type(op), *(_structure(value) if isinstance(value, Graph) else value for value in values)
+
+
 def _multiplies_only_float32(graph: Graph) -> bool:
     other_types = {"int8", "uint8", "bfloat16", "float64"}
     has_other_type = any(descriptor.dtype.name in other_types for descriptor in graph.descriptors.values())
@@ -132,14 +140,6 @@ def _is_index(value: np.ndarray) -> bool:
 
 def _structure(graph: Graph) -> tuple[Any, ...]:
     """A value that is equal for graphs that differ at most in their parameters' values."""
-
-    def comparable(op: Op) -> Any:
-        if not op.subgraphs:
-            return op
-        return type(op), *(
-            _structure(v) if isinstance(v, Graph) else v for v in (getattr(op, f.name) for f in fields(op))
-        )
-
     nodes = tuple((node.name, comparable(node.op), node.inputs, node.outputs) for node in graph.nodes)
     constants = frozenset((name, Pinned.of(value)) for name, value in graph.constants.items())
     given = {name for node in graph.nodes for name in node.inputs if name and graph.producer(name) is None}

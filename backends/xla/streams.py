@@ -11,11 +11,15 @@ from typing import TypeVar
 
 import jax
 from jax.sharding import Mesh
+from threadpoolctl import ThreadpoolController
 
 from jgraph.backends.devices import DeviceLike, find_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# More would take memory and gain little, since Python runs one thread at a time between NumPy's calls.
+MOST_NUMPY_ITEMS = 8
 
 _in_stream = ContextVar("in_stream", default=False)
 
@@ -48,7 +52,14 @@ def map_jitted(
     yield from _streamed(function, remaining)
 
 
-def _streamed(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def map_numpy(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """A NumPy function's result for each item, in order. Each core takes an item of its own."""
+    # Between small products, NumPy's and SciPy's own threads would spin and hold each other up.
+    with _libraries().limit(limits=1, user_api="blas"):
+        yield from _streamed(function, items, MOST_NUMPY_ITEMS)
+
+
+def _streamed(function: Callable[[Item], Result], items: Iterable[Item], at_once: int = 0) -> Iterator[Result]:
     """The results one by one. The cores work a few items ahead, also while the caller is busy with a result."""
     # These settings belong to the calling thread, and decide the results' types and place.
     wide, device = jax.enable_x64.value, jax.default_device.value
@@ -60,7 +71,7 @@ def _streamed(function: Callable[[Item], Result], items: Iterable[Item]) -> Iter
     ahead: deque[Future[Result]] = deque()
     for item in items:
         ahead.append(_threads().submit(run, item))
-        if len(ahead) > 2 * core_count():
+        if len(ahead) > (at_once or core_count()):
             yield ahead.popleft().result()
     while ahead:
         yield ahead.popleft().result()
@@ -77,3 +88,8 @@ def _as_stream(function: Callable[[Item], Result], item: Item) -> Result:
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count(), thread_name_prefix="jgraph")
+
+
+@functools.cache
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()

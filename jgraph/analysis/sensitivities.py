@@ -99,7 +99,7 @@ def sensitivity(
     samples = measurements.samples.in_pieces(1) if plan.dynamic else measurements.samples
     errors: dict[Quantizer, float] = {}
     layers: dict[Quantizer, str] = {}
-    found = relative_errors(plan, measurements.judge(samples), exact)
+    found = relative_errors(plan, measurements.watch.judge(samples), exact)
     for quantizer in sorted(found, key=found.__getitem__, reverse=True):
         named, layer = quantizer, quantizer.name
         if quantizer.kind == "activation":

@@ -161,7 +161,7 @@ class _Search:
             run_steps(plan.resetting(self.layers, weights=x), measurements, WEIGHT_STEPS) for x in self.formats
         ]
         shape = len(self.layers), len(self.formats)
-        errors = [weight_errors(each, measurements.judge()) for each in self.plans]
+        errors = [weight_errors(each, measurements.watch.judge()) for each in self.plans]
         error = np.array([[found.get(name, 0.0) for found in errors] for name in self.layers]).reshape(shape)
         sizes = [_layer_bytes(each) for each in self.plans]
         self.bytes = np.array([[found[name] for found in sizes] for name in self.layers]).reshape(shape)
@@ -241,7 +241,7 @@ def _with_repairs_as_rules(measurements: Measurements, recipe: Recipe) -> Recipe
     if not recipe.repair:
         return plain
     plan = run_steps(prepare(measurements.traceable, recipe, None), measurements)
-    names = {node.name for node in measurements.prepared.nodes}
+    names = {node.name for node in measurements.watch.graph.nodes}
     if plan.target.integer_only:
         promoted = plan.repairs.activations if plan.repairs else ()
         return plain.with_rules(*(Rule(x, activations=WIDE_ACTIVATIONS, symmetric_activations=True) for x in promoted))
@@ -250,7 +250,7 @@ def _with_repairs_as_rules(measurements: Measurements, recipe: Recipe) -> Recipe
 
 def _accuracy(plan: Plan, measurements: Measurements) -> tuple[float, float]:
     """A plan's top-1 accuracy on the held-out samples, and the change from float's that this assures."""
-    judge, output = measurements.judge(), plan.graph.outputs[0]
+    judge, output = measurements.watch.judge(), plan.graph.outputs[0]
     program = judge.samples.lower(to_graph(plan))
     hits = []
     for piece, *results in judge.beside(lambda piece: judge.samples.run(program, piece)):

@@ -24,7 +24,7 @@ class Spool:
     """A temporary file of arrays, which is deleted with the spool. Threads may share one."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._lock = threading.Lock()  # The file has one position.
         weakref.finalize(self, self._file.close)
 
@@ -33,7 +33,8 @@ class Spool:
         try:
             with self._lock:
                 offset = self._file.seek(0, os.SEEK_END)
-                np.ravel(array).view(np.uint8).tofile(self._file)
+                self._file.write(np.ravel(array).view(np.uint8).data)
+                self._file.flush()
         except OSError as error:
             raise FileError(
                 f"cannot keep the data in {tempfile.gettempdir()!r} for a further pass: {error.strerror or error}. "
@@ -43,7 +44,8 @@ class Spool:
 
     def get(self, ticket: Ticket) -> np.ndarray:
         """The array that `put` stored."""
+        raw = np.empty(math.prod(ticket.shape) * ticket.dtype.itemsize, np.uint8)
         with self._lock:
             self._file.seek(ticket.offset)
-            raw = np.fromfile(self._file, np.uint8, math.prod(ticket.shape) * ticket.dtype.itemsize)
+            self._file.readinto(raw.data)
         return raw.view(ticket.dtype).reshape(ticket.shape)

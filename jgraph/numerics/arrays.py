@@ -49,6 +49,12 @@ def along(vector: Array, axis: int, ndim: int) -> Array:
     return vector.reshape([vector.size if other == axis % ndim else 1 for other in range(ndim)])
 
 
+def equal_matrices(first: np.ndarray, second: np.ndarray) -> bool:
+    """`np.array_equal` on bands that fit the cache, which is far faster if one is a transposed view."""
+    bands = ([x[start : start + 72].copy("K") for x in (first, second)] for start in range(0, len(first), 72))
+    return first.shape == second.shape and all(np.array_equal(*pair) for pair in bands)
+
+
 def divide_exactly(x: Array, divisor: Array) -> Array:
     """A true division. XLA would multiply by the reciprocal of a scalar or constant, which moves ties."""
     if namespace(x, divisor) is np:

@@ -69,7 +69,8 @@ def signal_and_error(name: str, exact: np.ndarray, found: np.ndarray) -> tuple[n
         )
     signal = exact.astype(np.float64)
     with np.errstate(invalid="ignore"):
-        error = found.astype(np.float64) - signal
+        error = found.astype(np.float64)
+        error -= signal
         if np.isfinite(error).all():
             return signal, error
         same = (found == exact) | (np.isnan(signal) & (found != found))

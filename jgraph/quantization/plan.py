@@ -186,10 +186,6 @@ class Plan:
         converts = kernel.signature(own.dtype) and shared.dtype in self.target.code_types
         return own if converts and isinstance(kernel.scales, Free | Fixed) else shared
 
-    def fake_quant(self, tensor: str) -> tuple[ops.FakeQuant, np.ndarray, np.ndarray]:
-        """The op that rounds a site's real values, with its scale and zero point."""
-        return ops.FakeQuant.of(self.sites[tensor].format), *self.parameters(tensor)
-
     def dynamic_quantizer(self, layer: Node) -> DynamicFakeQuant:
         """The op that rounds the real values of a dynamic layer's input."""
         settings = self.settings[layer.name]

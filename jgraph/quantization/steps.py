@@ -29,7 +29,7 @@ Step = Callable[[Plan, Measurements], Plan]
 def place_quantizers(plan: Plan, measurements: Measurements) -> Plan:
     """Places the quantizers, and tells the measurements what the later steps will ask of them."""
     plan = place(plan)
-    measurements.watch(plan, channel_axes(plan, measurements), compensable_layers(plan))
+    measurements.prepare_for(plan, channel_axes(plan, measurements), compensable_layers(plan))
     return plan
 
 
@@ -37,7 +37,7 @@ def separate_unlike_joins(plan: Plan, measurements: Measurements) -> Plan:
     """Keeps in float each Concat whose inputs' ranges differ too much to share a scale, if no layer needs its codes."""
     if not any(node.op.name == "Concat" and node.name in plan.readers for node in plan.graph.nodes):
         return plan
-    spans = {name: (found[0, 0].min(), found[0, 1].max()) for name, found in measurements.extremes().items()}
+    spans = {name: (found[0, 0].min(), found[0, 1].max()) for name, found in measurements.watch.extremes.items()}
     return place(replace(plan, excluded=unlike_joins(plan, spans | dict(plan.given)) | dict(plan.excluded)))
 
 

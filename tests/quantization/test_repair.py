@@ -9,7 +9,7 @@ import pytest
 import jgraph as jg
 from jgraph import ops
 from tests.quantization.awkward import fresh_decibels, plain_network, sensor_table, spread_decibels, table_network
-from tests.quantization.models import add_input, chain, normal, run, start
+from tests.quantization.models import add_input, chain, normal, start
 from tests.support import ort_op_types, run_ort
 
 TABLE, FRESH_TABLE = sensor_table(128, seed=1), sensor_table(512, seed=2)
@@ -219,12 +219,11 @@ def test_integer_kernels_go_if_the_repairs_leave_them_no_faster():
     assert "n1" in quantized.quantized_weights
 
 
-def test_trying_repairs_compiles_nothing(caplog):
-    # A shape of its own, so that no other test has compiled it.
+def test_a_further_recipe_and_its_repair_compile_nothing(caplog):
     graph = table_network(2)
+    measurements = jg.Measurements(graph, TABLE)
+    first = jg.quantize(graph, measurements)
     with jax.log_compiles():
-        quantized = jg.quantize(graph, TABLE)
-    assert quantized.report.repairs
-    # The float model, the graph before and after the repair, and the simulation.
-    assert sum("Compiling jit(apply)" in line or "Compiling jit(run)" in line for line in caplog.messages) == 4
-    assert run(quantized, TABLE).shape == (128, 2)
+        second = jg.quantize(graph, measurements, jg.Recipe(floor=20.01))
+    assert first.report.repairs.activations == second.report.repairs.activations != ()
+    assert not [line for line in caplog.messages if "Compiling" in line]

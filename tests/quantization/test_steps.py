@@ -100,13 +100,13 @@ def test_spare_bits_go_to_the_layer_with_the_most_error():
 
 @pytest.mark.parametrize(
     ("graph", "x"),
-    [(residual_network(), images(32)), (uneven_network(ops.Clip(0.0, 6.0)), normal(32, 3, 6, 6))],
+    [(residual_network(), images(1024)), (uneven_network(ops.Clip(0.0, 6.0)), normal(32, 3, 6, 6))],
     ids=["residual", "rescaled clamp"],
 )
 def test_the_simulation_follows_the_emitted_graph(graph, x):
     measurements = Measurements(graph, x)
     plan = planned(measurements)
-    judge, emitted = measurements.judge(), to_graph(plan)
+    judge, emitted = measurements.watch.judge(), to_graph(plan)
     simulation = Simulation(plan, judge)
     (in_runtime,) = judge.scores(lambda piece: {graph.outputs[0]: run_ort(emitted, piece.inputs)[: piece.size]})
     (off,), (on,) = (simulation.scores(np.full(len(simulation.quantizers), amount)) for amount in (0, 1))
@@ -117,7 +117,7 @@ def test_the_simulation_follows_the_emitted_graph(graph, x):
 
 def test_bisection_finds_the_dominant_quantizer_in_few_passes():
     measurements = Measurements(plain_network(), normal(128, 24))
-    simulation = Simulation(planned(measurements, rules=[jg.Rule("n2", weights="int4")]), measurements.judge())
+    simulation = Simulation(planned(measurements, rules=[jg.Rule("n2", weights="int4")]), measurements.watch.judge())
     errors = simulation.bisect(lambda score: score.noise, passes=5)
     assert simulation.quantizers[errors.argmax()] == ("weights", "n2")
     assert errors.max() > 0.9 * errors.sum()

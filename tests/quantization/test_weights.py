@@ -111,6 +111,5 @@ def test_padding_counts_little_in_a_covariance():
     data = {"x": normal(32, 32, 8) / 8, "mask": np.tile(np.where(real, 0, -1e9), (32, 1, 1, 1))}
     measurements = Measurements(graph, data)
     plan = run_steps(prepare(graph, jg.Recipe("w8"), None), measurements, ACTIVATION_STEPS)
-    found = measurements.moments(plan, ["layer"])["layer"].moments
-    found.result(centred=False)
+    found = measurements.watch.moments(plan, ["layer"])["layer"].moments
     assert 4 < found.count / len(measurements.fitted) < 6

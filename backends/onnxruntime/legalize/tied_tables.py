@@ -16,6 +16,7 @@ from jgraph.backends.onnxruntime.weight_only import DEFAULT_BLOCK_SIZE
 from jgraph.formats.onnx.provenance import INT8_ACCURACY_LEVEL
 from jgraph.formats.onnx.runtime_forms.tied_tables import ZERO_POINT
 from jgraph.ir import Graph, GraphBuilder, Node
+from jgraph.numerics.arrays import equal_matrices
 from jgraph.targets.fusion import stored_weight
 
 
@@ -55,7 +56,7 @@ def find_tied_tables(graph: Graph, layers: Iterable[str]) -> dict[str, TiedTable
     for node in map(graph.node, layers):
         if node.op == ops.MatMul() and (weight := _table(graph, node, 1, rows_axis=1)):
             for table in lookups:
-                if np.array_equal(table.scale, weight.scale) and np.array_equal(table.codes, weight.codes):
+                if np.array_equal(table.scale, weight.scale) and equal_matrices(table.codes, weight.codes):
                     found[table.name] = found[node.name] = found.get(table.name, table)
     return found
 

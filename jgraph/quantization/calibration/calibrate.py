@@ -12,7 +12,7 @@ from jgraph.quantization.calibration.measurements import traceable_part
 from jgraph.quantization.calibration.observers import choose_range
 from jgraph.quantization.calibration.probing import Prober
 from jgraph.quantization.calibration.samples import Samples
-from jgraph.quantization.calibration.statistics import VALUES_PER_SAMPLE, add_reading, histogram_probes
+from jgraph.quantization.calibration.statistics import VALUES_PER_SAMPLE, Count, fill_histograms, histogram_probes
 from jgraph.quantization.placement.flow import activations, forwarding, response
 from jgraph.quantization.preparation import weight_names
 from jgraph.quantization.ranges import Ranges
@@ -62,9 +62,8 @@ def calibrate(
     values = 0 if observer == "minmax" else VALUES_PER_SAMPLE
     probes = histogram_probes(graph, {name: values for name in tensors if name not in forwarded}, {})
     histograms = {probe: Histogram() for probe in probes}
-    for reading in Prober(graph, samples, probes).read(samples, "Calibrating"):
-        for probe, histogram in histograms.items():
-            add_reading(histogram, reading, probe)
+    readings = Prober(graph, samples, probes).read(samples, "Calibrating")
+    fill_histograms(readings, [Count(histogram, probe) for probe, histogram in histograms.items()])
     measured = {
         probe.tensor: choose_range(histogram, settings, response(graph, probe.tensor))
         for probe, histogram in histograms.items()

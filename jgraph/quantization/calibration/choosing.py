@@ -30,7 +30,7 @@ class ChooseRanges:
     def __call__(self, plan: Plan, measurements: Measurements, groups: Collection[str] | None = None) -> Plan:
         """The plan with new ranges for these groups of sites; by default for all."""
         unknown = [name for name in (_groups(plan) if groups is None else groups) if known_range(plan, name) is None]
-        plan = self._from_histograms(plan, measurements.histograms(plan, unknown))
+        plan = self._from_histograms(plan, measurements.watch.histograms(plan, unknown))
         if plan.bodies and groups is None:
             plan = self._in_subgraphs(plan, (), measure_subgraphs(plan, measurements.samples))
         return plan
@@ -65,7 +65,7 @@ class ChooseRanges:
 def clipping_risks(plan: Plan, measurements: Measurements) -> dict[str, ClippingRisk]:
     """For each group of sites with a measured range, the relative error to expect from clipping new data."""
     measured = [name for name in _groups(plan) if known_range(plan, name) is None]
-    histograms = measurements.histograms(plan, measured, only_known=True)
+    histograms = measurements.watch.histograms(plan, measured, only_known=True)
     return {name: histogram.clipping_risk(*plan.ranges[name][0]) for name, histogram in histograms.items()}
 
 

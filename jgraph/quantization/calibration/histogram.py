@@ -110,7 +110,7 @@ class Histogram:
 
     def bins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The lower edges, upper edges and counts of the bins that hold values other than zero, in ascending order."""
-        filled = np.flatnonzero(self._counts).astype(np.uint32)
+        filled = np.flatnonzero(self._counts != 0).astype(np.uint32)
         filled = filled[filled % (BINS // 2) != 0]
         ends = [((filled << DROPPED_BITS) + last).view(np.float32) for last in (0, 2**DROPPED_BITS - 1)]
         lower, upper = np.clip(np.sort(ends, axis=0).astype(np.float64), self.low, self.high)

@@ -1,6 +1,8 @@
 """The mean and covariance of what each layer multiplies its weights by."""
 
 import math
+import threading
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.ir import Graph, Node
+from jgraph.ir.weights import QuantizedWeight
 from jgraph.passes.fold_affine import output_channel_axis
 from jgraph.quantization.calibration.probing import Probe
 from jgraph.quantization.plan import Plan
@@ -17,16 +20,24 @@ WIDEST_BLOCK = 1152
 # A covariance needs several rows for each of its columns.
 ROWS_PER_COLUMN = 16
 FEWEST_ROWS, MOST_ROWS = 1024, 12288
-# Rows wait until there are this many, or this many for each column. Products of fewer would be bound by memory.
-BUFFERED_ROWS = 1024
+# A mean needs fewer.
+MOST_ROWS_FOR_MEANS = 4096
+# Rows wait until there are this many for each column, within these bounds. Products of fewer would be bound by memory.
 BUFFERED_ROWS_PER_COLUMN = 2
+BUFFERED_ROWS = (128, 1024)
 
 
 @dataclass(frozen=True)
 class Matrices:
-    """A layer as a stack of small dense layers: one for each group and block of its input channels."""
+    """A layer as a stack of small dense layers: one for each group and block of its input channels.
+
+    Attributes:
+        probe: Takes the rows that the matrices multiply.
+        positions: Takes single positions of the same tensor, for their rounding error.
+    """
 
     probe: Probe
+    positions: Probe
     shape: tuple[int, ...]
     order: tuple[int, ...]
     groups: int
@@ -44,7 +55,18 @@ class Matrices:
         axis = output_channel_axis(layer, graph.descriptors[layer.inputs[0]].ndim)
         conv = (op, tuple(kernel)) if isinstance(op, ops.Conv) else None
         probe = Probe(layer.inputs[0], axis, math.ceil(rows / samples), conv)
-        return cls(probe, shape, order, op.group if isinstance(op, ops.Conv) else 1, blocks)
+        positions = Probe(layer.inputs[0], axis, math.ceil(min(rows, MOST_ROWS_FOR_MEANS) / samples))
+        return cls(probe, positions, shape, order, op.group if isinstance(op, ops.Conv) else 1, blocks)
+
+    @property
+    def rows_key(self) -> Hashable:
+        """Equal for layers whose `rows` are the same."""
+        return self.probe, self.groups, self.blocks
+
+    def columns(self, values: np.ndarray | float) -> np.ndarray:
+        """A value for each input channel, or one for all, as [matrix, column]."""
+        _, channels, *kernel = (self.shape[axis] for axis in self.order)
+        return self.rows(np.broadcast_to(np.float32(values), (1, 1, math.prod(kernel), self.groups * channels)))[:, 0]
 
     def stack(self, weight: np.ndarray) -> np.ndarray:
         """Anything that broadcasts to the weight's shape, as [matrix, column, output]."""
@@ -83,38 +105,44 @@ class Matrices:
 
 
 class Moments:
-    """Running sums over a layer's input rows `x`, and over their products with any other rows."""
+    """Running sums over a layer's input rows `x`, and over their products with any other rows. Threads may share it."""
 
     def __init__(self) -> None:
         self.count = 0
         self._sums: list[np.ndarray] = []
-        self._pending: list[tuple[np.ndarray, ...]] = []
+        self._pending: list[list[np.ndarray]] = []
+        self._lock = threading.Lock()
 
     def add(self, *rows: np.ndarray) -> None:
         """Adds `x` and the others, each as [matrix, row, column]."""
-        self._pending.append(rows)
-        enough = min(BUFFERED_ROWS, BUFFERED_ROWS_PER_COLUMN * rows[0].shape[2])
+        self._pending.append([np.ascontiguousarray(part) for part in rows])
+        self.count += rows[0].shape[1]
+        enough = min(max(BUFFERED_ROWS_PER_COLUMN * rows[0].shape[2], BUFFERED_ROWS[0]), BUFFERED_ROWS[1])
         if sum(parts[0].shape[1] for parts in self._pending) >= enough:
-            self._flush()
+            self._flushed()
 
-    def result(self, centred: bool) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """The means of what was added, and the mean product of `x` with each: their covariance if `centred`."""
-        self._flush()
-        means, products = ([total / self.count for total in self._sums[start::2]] for start in (0, 1))
+    def means(self) -> list[np.ndarray]:
+        """The mean of `x`, and of each of the others."""
+        return [total / self.count for total in self._flushed()[0::2]]
+
+    def products(self, centred: bool) -> list[np.ndarray]:
+        """The mean product of `x` with itself and with each of the others: their covariance if `centred`."""
+        means, products = self.means(), [total / self.count for total in self._flushed()[1::2]]
         if centred:
             for mean, product in zip(means, products):
                 product -= means[0][:, :, None] * mean[:, None, :]
-        return means, products
+        return products
 
-    def _flush(self) -> None:
-        if not self._pending:
-            return
-        parts = [np.concatenate(pieces, axis=1) for pieces in zip(*self._pending)]
-        terms = [term for part in parts for term in (part.sum(1), parts[0].transpose(0, 2, 1) @ part)]
-        for total, term in zip(self._sums, terms):
-            total += term
-        self._sums, self._pending = self._sums or terms, []
-        self.count += parts[0].shape[1]
+    def _flushed(self) -> list[np.ndarray]:
+        with self._lock:
+            if self._pending:
+                parts = [np.concatenate(pieces, axis=1) for pieces in zip(*self._pending)]
+                ones, x = np.ones(parts[0].shape[1], np.float32), parts[0].transpose(0, 2, 1)
+                terms = [term for part in parts for term in (ones @ part, x @ part)]
+                for total, term in zip(self._sums, terms):
+                    total += term
+                self._sums, self._pending = self._sums or terms, []
+            return self._sums
 
 
 class RoundingError:
@@ -124,33 +152,40 @@ class RoundingError:
     it hits few values and says little of the rest.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, plan: Plan, tensor: str) -> None:
+        self.tensor = tensor
+        self._format = plan.sites[tensor].format
+        self._scale, self._zero_point = plan.parameters(tensor)
         self._count = 0
         self._sum: np.ndarray | float = 0.0
 
     @property
     def mean(self) -> np.ndarray | float:
-        """As [matrix, column], or 0 if nothing was rounded."""
+        """For each channel, or 0 if nothing was rounded."""
         return self._sum / max(self._count, 1)
 
-    def add(self, plan: Plan, matrices: Matrices, layer: str, rows: np.ndarray) -> None:
-        """Adds a probe's rows of a layer that reads codes."""
-        tensor = plan.graph.node(layer).inputs[0]
-        format = plan.sites[tensor].format
-        if format.is_float:
+    def add(self, rows: np.ndarray) -> None:
+        """Adds a probe's rows."""
+        if self._format.is_float:
             return
-        scale, zero_point = plan.parameters(tensor)
-        least, greatest = (np.float32(end - int(zero_point)) for end in format.bounds)
+        least, greatest = (np.float32(end - int(self._zero_point)) for end in self._format.bounds)
         # Rounding the zero point may cut off part of a small negative side, and that is no rare event.
-        steps = np.clip(rows / scale, least - (1 if least > -8 else 0), greatest)
-        total = (np.maximum(np.rint(steps), least) - steps).sum((0, 1), keepdims=True) * scale
-        self._sum = self._sum + matrices.rows(total)[:, 0]
-        self._count += math.prod(rows.shape[:2])
+        steps = np.clip(rows / self._scale, least - (1 if least > -8 else 0), greatest)
+        self._sum = self._sum + (np.maximum(np.rint(steps), least) - steps).sum((0, 1, 2)) * self._scale
+        self._count += math.prod(rows.shape[:3])
 
 
 class LayerInput(NamedTuple):
-    """All that fitting a layer needs to know of its input. `mean_rounding` is a `RoundingError`'s mean."""
+    """All that fitting a layer needs to know of its input.
+
+    Attributes:
+        mean_rounding: A `RoundingError`'s mean.
+        factors: What each channel has been divided by since the moments were measured.
+        last_fit: The layer's weight as it was last rounded on these moments, under all else that it depended on.
+    """
 
     matrices: Matrices
     moments: Moments
     mean_rounding: np.ndarray | float
+    factors: np.ndarray | float
+    last_fit: dict[Hashable, QuantizedWeight]

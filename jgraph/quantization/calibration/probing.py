@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jgraph import backends, ops
+from jgraph.backends.xla.fusion import Store
 from jgraph.errors import DataError
 from jgraph.ir import Graph
 from jgraph.ir.inference import Spec, infer
@@ -26,6 +27,8 @@ GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 WORTH_FREEZING = 1e11
 # Padding would swamp the real tokens. A little of it keeps rounding from piling errors on channels that only it uses.
 KEPT_PADDING = 1 / 32
+# How many values a row should have for NumPy to reduce it at full speed.
+LONG_ROW = 2048
 
 
 class Probe(NamedTuple):
@@ -108,7 +111,7 @@ class Prober:
     ) -> Reading:
         """A reading with the graph's own parameters or those of one like it, and the rows of all probes or `only`."""
         picks = [self._pick(probe, batch) for probe in self.probes]
-        indices = backends.place([pick.reshape(len(pick), -1) for pick in picks], samples.device, samples.mesh)
+        indices = [pick.reshape(len(pick), -1) for pick in picks]
         inputs = samples.place(self.program, batch)
         outputs, extremes, positions, taken = self._run(params or self.program.params, inputs, indices)
         # A token that no other attends to is padding, whatever the convention of the model's mask.
@@ -118,8 +121,9 @@ class Prober:
         counted = {}
         for probe, pick, values in zip(self.probes, picks, taken):
             if only is None or probe in only:
-                values = np.asarray(values).reshape(*pick.shape, values.shape[-1])
-                rows[probe] = batch.trim(values * (pick >= 0)[..., None] if pick.min() < 0 else values)
+                values = np.require(np.asarray(values), requirements=["W"]).reshape(*pick.shape, values.shape[-1])
+                values[pick < 0] = 0
+                rows[probe] = batch.trim(values)
                 if tokens is not None and (found := self._counted(probe, batch, pick, tokens)) is not None:
                     counted[probe] = found
         reading = Reading(
@@ -203,36 +207,54 @@ def _attention_probe(graph: Graph, masked: set[str]) -> Probe | None:
 
 @functools.lru_cache(maxsize=16)
 def _compiled(code: Any, watched: tuple[Probe, ...], probes: tuple[Probe, ...], device: Any, mesh: Any) -> Callable:
-    def run(params: Any, inputs: Any, indices: list[Array]) -> Any:
-        tensors: dict[str, tuple[Array, tuple[int, ...]]] = {}
+    by_tensor = {probe.tensor: probe for probe in watched}
+    places: dict[str, list[int]] = defaultdict(list)
+    for place, probe in enumerate(probes):
+        places[probe.tensor].append(place)
+
+    def run(apply: Callable, params: Any, inputs: Any, indices: list[Array]) -> Any:
+        extremes, positions, taken = {}, {}, {}
 
         def tap(name: str, value: Array, axes: tuple[int, ...]) -> Array:
-            # Without the barrier, XLA would compute the tensor anew for each of its readers.
-            value = jax.lax.optimization_barrier(value)
-            tensors[name] = value, axes
+            # Otherwise XLA would compute the tensor anew for each of its readers.
+            value = Store()(value)
+            if name in by_tensor:
+                view = _view(value, axes, by_tensor[name].axis)
+                # An empty array carries a size out of a program for free.
+                positions[name] = np.zeros((view.shape[1], 0), np.float32)
+                if view.size:
+                    extremes[name] = _extremes(view)
+            for place in places[name]:
+                view = _view(value, axes, probes[place].axis)
+                taken[place] = view[np.arange(len(view))[:, None], indices[place]]
             return value
 
-        outputs = code.apply(params, inputs, tap)
-        views = {probe.tensor: _view(probe, tensors) for probe in watched}
-        extremes = {name: min_max(view, (1,)) for name, view in views.items() if view.size}
-        # An empty array carries a size out of the program for free.
-        positions = {name: jnp.zeros((view.shape[1], 0)) for name, view in views.items()}
-        taken = [
-            jnp.take_along_axis(_view(probe, tensors), index[..., None], axis=1, mode="clip")
-            for probe, index in zip(probes, indices)
-        ]
-        return outputs, extremes, positions, taken
+        outputs = apply(params, inputs, tap)
+        return outputs, extremes, positions, [taken[place] for place in range(len(probes))]
 
-    return backends.jit(run, device, mesh=mesh)
+    return backends.jit_quickly(code, run, device, mesh)
 
 
-def _view(probe: Probe, tensors: Mapping[str, tuple[Array, tuple[int, ...]]]) -> Array:
-    value, axes = tensors[probe.tensor]
+def _view(value: Array, axes: tuple[int, ...], channel_axis: int) -> Array:
+    """A tensor that is stored with these axes, as float32 [item, position, channel]."""
     if value.ndim < 2:
         return value.reshape(1, 1, value.size).astype(np.float32)
-    order = [axis for axis in range(value.ndim) if axis != probe.axis] + [probe.axis]
+    order = [axis for axis in range(value.ndim) if axis != channel_axis] + [channel_axis]
     value = value.transpose([axes.index(axis) for axis in order])
-    return value.reshape(value.shape[0], math.prod(value.shape[1:-1]), value.shape[-1]).astype(np.float32)
+    shape = value.shape[0], math.prod(value.shape[1:-1]), value.shape[-1]
+    return value.reshape(shape).astype(np.float32, copy=False)
+
+
+def _extremes(view: Array) -> Array:
+    """The least and greatest value over the positions, as [item, channel, 2]."""
+    if isinstance(view, jax.Array):
+        return min_max(view, (1,))
+    items, positions, channels = view.shape
+    # NumPy is fast only on long rows, so several positions lie side by side at first.
+    abreast = max(count for count in range(1, max(LONG_ROW // channels, 1) + 1) if positions % count == 0)
+    rows = view.reshape(items, positions // abreast, abreast * channels)
+    ends = [reduce(reduce(rows, 1).reshape(items, abreast, channels), 1) for reduce in (np.min, np.max)]
+    return np.stack(ends, -1)
 
 
 @functools.lru_cache(maxsize=256)

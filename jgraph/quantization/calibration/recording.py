@@ -11,13 +11,14 @@ MOST_BYTES = 2**31
 
 
 class Recording:
-    """Readings in order, without their inputs.
+    """Readings in order, without their inputs, and with the rows of some probes only.
 
     Attributes:
         is_complete: False once the readings of all the samples would be too large to keep.
     """
 
-    def __init__(self, samples: int) -> None:
+    def __init__(self, samples: int, probes: Collection[Probe]) -> None:
+        self._probes = probes
         self.is_complete = True
         self._bytes_per_sample = MOST_BYTES / samples
         self._spool = Spool()
@@ -25,7 +26,8 @@ class Recording:
 
     def add(self, reading: Reading) -> None:
         """Keeps the next reading."""
-        arrays = [*reading.outputs.values(), *reading.extremes.values(), *reading.rows.values()]
+        rows = {probe: values for probe, values in reading.rows.items() if probe in self._probes}
+        arrays = [*reading.outputs.values(), *reading.extremes.values(), *rows.values()]
         if sum(array.nbytes for array in arrays) > self._bytes_per_sample * reading.batch.size:
             self.is_complete = False
         if not self.is_complete:
@@ -36,7 +38,7 @@ class Recording:
                 replace(reading, batch=replace(reading.batch, inputs={}), outputs={}, extremes={}, rows={}),
                 {name: put(values) for name, values in reading.outputs.items()},
                 {name: put(values) for name, values in reading.extremes.items()},
-                {probe: put(values) for probe, values in reading.rows.items()},
+                {probe: put(values) for probe, values in rows.items()},
             )
         )
 

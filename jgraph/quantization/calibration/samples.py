@@ -6,6 +6,7 @@ drawn from all through the data, which is often sorted by class, and no copy of 
 
 import functools
 import math
+import operator
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -27,13 +28,15 @@ from jgraph.progress import track
 from jgraph.quantization.placement.flow import activations
 from jgraph.quantization.precision.cost import total_work
 
-# How many values the largest activation of a piece should hold, so that it stays in the processor's cache.
-CACHED_VALUES = 2**22
+# The most values in a piece's largest activation. From 32 MiB on, each one would take fresh pages from the system.
+MOST_VALUES = 8e6
 LARGEST_PIECE = 256
 # One sample in this many is held out. Of little data it is up to one in SMALLEST_SHARE, so as to reach ENOUGH_HELD_OUT.
 HELD_OUT_SHARE = 8
 SMALLEST_SHARE = 4
 ENOUGH_HELD_OUT = 8
+# More held-out samples would slow every check, and tell little more.
+MOST_HELD_OUT = 256
 # Each shape costs a compilation. Data with more than MOST_SHAPES is repeated to fill its median and its largest.
 MOST_SHAPES = 3
 
@@ -251,7 +254,7 @@ class Samples:
 
 
 def _piece_size(graph: Graph, source: Batches, mesh: Mesh | None) -> int:
-    """A power of two that suits the cache, and that fills up the held-out samples little."""
+    """A power of two that keeps activations small, and that fills up the held-out samples little."""
     example = graph.descriptors[graph.inputs[0]].shape[0]
     largest = max([1, *(graph.descriptors[name].size for name in activations(graph))]) / example
     # The data may have longer sequences or larger images than the graph's example.
@@ -261,7 +264,7 @@ def _piece_size(graph: Graph, source: Batches, mesh: Mesh | None) -> int:
         for batch in seen
         for name, x in batch.inputs.items()
     )
-    wanted = min(CACHED_VALUES / (largest * max(growth, 1)), LARGEST_PIECE) * (1 if mesh is None else mesh.size)
+    wanted = min(MOST_VALUES / (largest * max(growth, 1)), LARGEST_PIECE) * (1 if mesh is None else mesh.size)
     return 2 ** int(math.log2(max(min(wanted, source.samples / HELD_OUT_SHARE), 1)))
 
 
@@ -305,4 +308,4 @@ def _empty_inputs(shapes: Shapes) -> tuple[bool, ...]:
 
 @functools.lru_cache(maxsize=8)
 def _compiled(code: Any, device: DeviceLike, mesh: Mesh | None) -> Callable[..., Mapping[str, Any]]:
-    return backends.jit(code.apply, device, mesh=mesh)
+    return backends.jit_quickly(code, operator.call, device, mesh)

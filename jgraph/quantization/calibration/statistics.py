@@ -1,11 +1,15 @@
 """Streaming statistics of activations, in memory that does not grow with the data."""
 
+import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from itertools import groupby, islice
+from typing import NamedTuple
 
 import numpy as np
 
-from jgraph import ops
+from jgraph import backends, ops
 from jgraph.ir import Graph
 from jgraph.quantization.calibration.histogram import Histogram
 from jgraph.quantization.calibration.probing import Probe, Reading
@@ -13,10 +17,18 @@ from jgraph.quantization.ranges import Range
 
 # How many values of a tensor each sample adds to its histogram, besides each channel's extremes.
 VALUES_PER_SAMPLE = 4096
-# Equalization compares each channel's most extreme sample with the next one.
-RANKS = 2
 # Signs that turn a minimum and a maximum into distances from zero.
 SIDES = np.array([[-1], [1]], np.float32)
+JOINED_READINGS = 8
+
+
+class Count(NamedTuple):
+    """A histogram of a tensor's values, cut to `bounds` and then divided by `factors` along the channels."""
+
+    histogram: Histogram
+    probe: Probe
+    bounds: Range | None = None
+    factors: np.ndarray | float = 1.0
 
 
 def histogram_probes(graph: Graph, values: Mapping[str, int], axes: Mapping[str, int]) -> list[Probe]:
@@ -32,40 +44,59 @@ def histogram_probes(graph: Graph, values: Mapping[str, int], axes: Mapping[str,
     return probes
 
 
+def fill_histograms(readings: Iterable[Reading], counts: Collection[Count]) -> None:
+    """Adds a pass over the data to each count's histogram."""
+    probes = {count.probe for count in counts}
+    small = (replace(x, outputs={}, rows={probe: x.rows[probe] for probe in probes if probe.rows}) for x in readings)
+    # One call for several readings takes little longer than one for each.
+    for _, alike in groupby(small, _shapes):
+        while run := list(islice(alike, JOINED_READINGS)):
+            list(backends.map_numpy(functools.partial(_add_readings, run), counts))
+
+
+def _shapes(reading: Reading) -> object:
+    return reading.positions, [values.shape[1:] for values in reading.extremes.values()]
+
+
 def channel_extremes(readings: Iterable[Reading], by_channel: set[str]) -> dict[str, np.ndarray]:
-    """Each watched tensor's most extreme samples as [rank, side, channel], with the minima on side 0.
+    """Each watched tensor's two most extreme samples as [rank, side, channel], with the minima on side 0.
 
     A tensor has one channel here unless it is in `by_channel`.
     """
     distances: dict[str, np.ndarray] = {}
     for reading in readings:
         for name, pairs in reading.extremes.items():
-            distance = pairs.transpose(0, 2, 1) * SIDES
+            distance = np.multiply(pairs.transpose(0, 2, 1), SIDES, order="C")
             distance = distance if name in by_channel else distance.max(2, keepdims=True)
-            distances[name] = np.sort(np.concatenate([distances.get(name, distance[:0]), distance]), axis=0)[-RANKS:]
-    return {name: distance[::-1] * SIDES for name, distance in distances.items()}
+            distances[name] = _greatest_two(np.concatenate([distances.get(name, distance[:0]), distance]))
+    return {name: distance * SIDES for name, distance in distances.items()}
 
 
-def add_reading(
-    histogram: Histogram, reading: Reading, probe: Probe, bounds: Range | None = None, factors: np.ndarray | None = None
-) -> None:
-    """Counts a tensor's values, cut to `bounds` and then divided by `factors` along the channels.
+def _greatest_two(values: np.ndarray) -> np.ndarray:
+    """The greatest along the first axis, and the next if there is one. Sorting so short an axis is slow."""
+    first = values.max(0)
+    is_first = values == first
+    second = np.where(is_first.sum(0) > 1, first, np.where(is_first, -np.inf, values).max(0))
+    return np.stack([first, second])[: len(values)]
 
-    The extremes count once each, and the rows stand for the rest, so tails are far more exact than from rows alone.
-    """
 
-    def adjust(values: np.ndarray) -> np.ndarray:
-        values = values if bounds is None else np.clip(values, *bounds)
-        return values if factors is None else values / factors
+def _add_readings(readings: list[Reading], count: Count) -> None:
+    """The extremes count once each and the rows stand for the rest, so tails are more exact than from rows alone."""
+    histogram, probe, bounds, factors = count
 
-    if probe.tensor not in reading.extremes:
+    def adjusted(parts: list[np.ndarray]) -> np.ndarray:
+        values = np.concatenate(parts)
+        return (values if bounds is None else np.clip(values, *bounds)) / factors
+
+    if probe.tensor not in readings[0].extremes:
         return
-    extremes = adjust(reading.extremes[probe.tensor].transpose(0, 2, 1))
+    extremes = adjusted([reading.extremes[probe.tensor].transpose(0, 2, 1) for reading in readings])
     if not probe.rows:
         histogram.cover(extremes)
         return
     histogram.add_peaks(extremes[:, 0].min(1), extremes[:, 1].max(1))
-    rows, positions = adjust(reading.rows[probe][:, :, 0]), reading.positions[probe.tensor]
+    rows = adjusted([reading.rows[probe][:, :, 0] for reading in readings])
+    positions = readings[0].positions[probe.tensor]
     if rows.shape[1] == positions:
         histogram.add(rows)
         return

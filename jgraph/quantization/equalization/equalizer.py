@@ -46,11 +46,11 @@ class Equalize:
         axes = channel_axes(plan, measurements)
         if not axes:
             return plan
-        channels, extremes, limits = _map_channels(plan), measurements.extremes(), saturations(plan.graph)
+        channels, extremes, limits = _map_channels(plan), measurements.watch.extremes, saturations(plan.graph)
         ranges = {
             name: ChannelRanges.of(np.clip(extremes[name], *limits[name]))
             for name in axes
-            if measurements.has_channels(name, axes[name])
+            if measurements.watch.has_channels(name, axes[name])
         }
         folded = self._folded(plan, channels, ranges)
         smoothed: dict[str, Powers] = {}

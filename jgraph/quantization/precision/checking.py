@@ -20,7 +20,7 @@ def measure(plan: Plan, measurements: Measurements) -> tuple[Graph, list[Score]]
     """A plan's graph, and its scores on the held-out samples with an allowance for clipping new data."""
     if measurements.checked is None or not _differ_only_in_notes(measurements.checked[0], plan):
         measurements.checked = None  # The last graph is as large as this one.
-        graph, judge = to_graph(plan), measurements.judge()
+        graph, judge = to_graph(plan), measurements.watch.judge()
         scores: list[Score] = []
         if judge.parts:
             judged = replace(graph, outputs=judged_tensors(judge.parts))
@@ -38,7 +38,9 @@ def checked_graph(plan: Plan, measurements: Measurements) -> Graph:
     for score in scores:
         by_output.setdefault(score.part.output, []).append(score)
     outputs = tuple(_record(name, parts, plan.recipe.floor) for name, parts in by_output.items())
-    check = Check(len(measurements.judge().samples), measurements.held_out is not None, plan.recipe.floor, outputs)
+    check = Check(
+        len(measurements.watch.judge().samples), measurements.held_out is not None, plan.recipe.floor, outputs
+    )
     sqnr = {output.name: output.sqnr for output in outputs if output.sqnr is not None}
     return replace(graph, report=replace(report(plan), check=check, sqnr=sqnr))
 

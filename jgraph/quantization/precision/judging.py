@@ -136,8 +136,8 @@ class OutputStatistics:
             self._count(name, total, values.size / max(total.size, 1))
         for scores in {part.scores for part in self.parts if part.scores}:
             rows = _score_rows(scores, outputs)
-            ranks = _ranks(rows)
-            top = np.take_along_axis(rows, ranks, 1)
+            ranks = _ranks(scores, rows)
+            top = _ranked(scores, rows, ranks)
             self._margins[scores].append(top[:, :1] - top[:, 1:])
             self._classes[scores].append(ranks[:, 0])
 
@@ -187,6 +187,7 @@ class Judge:
         self._spool = Spool()
         self._tickets = [{name: self._spool.put(x) for name, x in outputs.items()} for outputs in exact]
         self._spreads = self._measure_spreads()
+        self._ranks: dict[tuple[Scores, int], np.ndarray] = {}
         self.quick_pieces = math.ceil(len(self._tickets) * min(QUICK_SAMPLES / len(samples), 1))
 
     @property
@@ -211,7 +212,7 @@ class Judge:
             for name in self._spreads:
                 noises[name].append(_energies(signal_and_error(name, exact[name], found[name])[1], piece.size))
             for scores in {part.scores for part in self.parts if part.scores}:
-                shifts[scores].append(_shifts(scores, exact, found))
+                shifts[scores].append(self._shifts(scores, piece, exact, found))
             for name in {part.tensor for part in self.parts if part.kind == "labels" and not part.scores}:
                 labels[name].append((exact[name].ravel(), found[name].ravel()))
         results = []
@@ -226,6 +227,16 @@ class Judge:
                 score = replace(score, agreement=kept)
             results.append(score)
         return list(map(Score.worse, results, self.backup.scores(run))) if self.backup and not quick else results
+
+    def _shifts(self, scores: Scores, piece: Piece, exact: Outputs, found: Outputs) -> np.ndarray:
+        """How much each runner-up gains on the prediction through the error, as [row, runner-up]."""
+        rows = _score_rows(scores, exact), _score_rows(scores, found)
+        if (scores, piece.start) not in self._ranks:
+            self._ranks[scores, piece.start] = _ranks(scores, rows[0])
+        best = (_ranked(scores, each, self._ranks[scores, piece.start]) for each in rows)
+        errors = signal_and_error(scores.tensor, *best)[1]
+        with np.errstate(invalid="ignore"):
+            return errors[:, 1:] - errors[:, :1]
 
     def _measure_spreads(self) -> dict[str, np.ndarray]:
         """The energy of each sample's spread, for every tensor whose noise is measured."""
@@ -273,24 +284,21 @@ def _agreement(pairs: list[tuple[np.ndarray, np.ndarray]]) -> float:
 
 
 def _score_rows(scores: Scores, outputs: Outputs) -> np.ndarray:
-    """Some of a tensor's scores as [row, class], with the prediction greatest."""
+    """Some of a tensor's scores as [row, class]."""
     values = np.moveaxis(outputs[scores.tensor], scores.axis, -1)
-    return scores.sign * _thinned(values.reshape(-1, values.shape[-1]), ROWS_PER_PIECE).astype(np.float32)
+    return _thinned(values.reshape(-1, values.shape[-1]), ROWS_PER_PIECE)
 
 
-def _ranks(rows: np.ndarray) -> np.ndarray:
-    """The classes with the highest scores in each row, best first."""
-    count = min(RANKS, rows.shape[1])
-    best = np.argpartition(-rows, count - 1, axis=1)[:, :count]
-    return np.take_along_axis(best, np.argsort(-np.take_along_axis(rows, best, 1), axis=1), 1)
+def _ranks(scores: Scores, rows: np.ndarray) -> np.ndarray:
+    """The best few classes of each row, with the prediction first."""
+    count, worse = min(RANKS, rows.shape[1]), -scores.sign * rows.astype(np.float32)
+    best = np.argpartition(worse, count - 1, axis=1)[:, :count]
+    return np.take_along_axis(best, np.argsort(np.take_along_axis(worse, best, 1), axis=1), 1)
 
 
-def _shifts(scores: Scores, exact: Outputs, found: Outputs) -> np.ndarray:
-    """How much each runner-up gains on the prediction through the error, as [row, runner-up]."""
-    rows = _score_rows(scores, exact)
-    errors = np.take_along_axis(signal_and_error(scores.tensor, rows, _score_rows(scores, found))[1], _ranks(rows), 1)
-    with np.errstate(invalid="ignore"):
-        return errors[:, 1:] - errors[:, :1]
+def _ranked(scores: Scores, rows: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """The scores of these classes, signed so that greater is better."""
+    return scores.sign * np.take_along_axis(rows, ranks, 1).astype(np.float32)
 
 
 def _kept_predictions(margins: np.ndarray, shifts: np.ndarray) -> float:

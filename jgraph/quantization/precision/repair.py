@@ -75,7 +75,7 @@ class Repair:
         scores = first_scores
         culprits: list[Quantizer] = []
         for _ in range(self.rounds):
-            measurements.free_weights()
+            measurements.watch.free_weights()
             search = _Search(plan, measurements, scores, self)
             needed = search.needed()
             chosen = needed + search.bargains(needed)
@@ -106,7 +106,7 @@ class _Search:
         self.plan = plan
         self.options = options
         self.floor = plan.recipe.floor
-        self.simulation = Simulation(plan, measurements.judge())
+        self.simulation = Simulation(plan, measurements.watch.judge())
         quantizers = self.simulation.quantizers
         self.upgrades = find_upgrades(plan, quantizers)
         places = {quantizer: index for index, quantizer in enumerate(quantizers)}
@@ -123,7 +123,7 @@ class _Search:
         groups = {Quantizer("activation", name): site.group for name, site in plan.sites.items()}
         self.risks = [risks.get(groups.get(quantizer, ""), ClippingRisk()) for quantizer in quantizers]
         judge = self.simulation.judge
-        samples = options.work / measurements.work_per_sample
+        samples = options.work / measurements.watch.work_per_sample
         self.trials = int(samples / 4 / (len(judge.samples) + (len(judge.backup.samples) if judge.backup else 0)))
         self.passes = max(int(samples / min(len(judge.samples), QUICK_SAMPLES)), FEWEST_PASSES)
         self._tried: dict[bytes, Sequence[Score]] = {self._amounts([]).tobytes(): scores}
@@ -279,7 +279,7 @@ def _is_no_faster_than_float(plan: Plan, least_saving: float) -> bool:
 
 def _with_float_activations(plan: Plan, original: Plan, measurements: Measurements) -> Plan:
     """A plan that quantizes only weights, and is therefore not equalized: it is smaller, and has less error."""
-    graph = measurements.prepared
+    graph = measurements.watch.graph
     reason = "the repairs that the floor needs would leave integer kernels no faster than float"
     excluded = dict.fromkeys(TimeModel(original).layers, reason) | dict(original.excluded)
     steps = tuple(step for step in plan.steps if not step.startswith("Equalized"))

@@ -106,13 +106,13 @@ class ProtectDesignedConstants:
         if not plan.recipe.repair or plan.target.integer_only:
             return plan
         # Equalization hides the structure, so the constants are taken from before it.
-        graph, final = measurements.prepared, final_tensors(measurements.prepared)
+        graph, final = measurements.watch.graph, final_tensors(measurements.watch.graph)
         weights = {
             slot: weight
             for slot, weight in plan.weights.items()
             if not graph.node(slot.node).op.subgraphs and self._is_designed(graph, slot, final)
         }
-        judge = measurements.judge() if weights else None
+        judge = measurements.watch.judge() if weights else None
         if judge is None or not judge.parts:
             return plan
         alone = replace(with_weights_only(plan), weights=weights, corrections={})

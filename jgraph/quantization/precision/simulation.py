@@ -20,9 +20,13 @@ import ml_dtypes
 import numpy as np
 
 from jgraph import backends, ops
+from jgraph.backends.xla.fusion import Store
 from jgraph.ir import Graph, Node, Op
 from jgraph.ir.range_rules import Measured
+from jgraph.ir.weights import QuantizedWeight
+from jgraph.numerics import Format
 from jgraph.numerics.arrays import Array, along, is_float
+from jgraph.numerics.grids import nearest_value
 from jgraph.ops.base import Elementwise
 from jgraph.passes.draft import Draft
 from jgraph.passes.fold_affine import output_channel_axis
@@ -47,15 +51,29 @@ class Quantizer(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True)
-class Blend(Elementwise):
-    """A float tensor, moved by `amount` toward its quantized form. At 1 it is exactly that, so ties stay ties."""
+class Blend(Store):
+    """A float tensor, moved by `amount` toward its quantized form. At 1 it is exactly that, so ties stay ties.
 
+    It is stored, since XLA would compute it anew for each tap of the convolution that reads it.
+    """
+
+    def __call__(self, exact: Array, quantized: Array, amount: Array) -> Array:  # type: ignore[override]
+        return super().__call__((1 - amount) * exact + amount * jax.lax.stop_gradient(quantized))
+
+
+@dataclass(frozen=True)
+class Round(Elementwise):
+    """Fake-quant with bounds that count steps from zero, and with no gradient. It compiles to one loop."""
+
+    format: Format
     ranges = Measured()
 
-    def __call__(self, exact: Array, quantized: Array, amount: Array) -> Array:
-        # Without the barrier, XLA would compute the blend anew for each tap of the convolution that reads it.
-        return jax.lax.optimization_barrier((1 - amount) * exact + amount * jax.lax.stop_gradient(quantized))
+    def __call__(self, x: Array, inverse_scale: Array, scale: Array, least: Array, greatest: Array) -> Array:
+        steps = jax.lax.mul(jax.lax.stop_gradient(x), inverse_scale)
+        # Plain choices take half the time of `clip`. `Blend` brings back any NaN that they lose.
+        for bound, is_inside in ((least, jax.lax.gt), (greatest, jax.lax.lt)):
+            steps = jax.lax.select(is_inside(steps, bound), steps, jax.lax.broadcast(bound, steps.shape))
+        return jax.lax.mul(nearest_value(steps, self.format), scale)
 
 
 @dataclass(frozen=True)
@@ -258,7 +276,7 @@ class _Builder:
         outputs = tuple(renamed.get(name, name) for name in node.outputs)
         for index in range(len(inputs)):
             if weight := plan.weights.get(Slot(node.name, index)):
-                inputs[index] = self._blend_weight(node, index, weight.dequantize())
+                inputs[index] = self._blend_weight(node, index, weight)
         if has_integer_subgraphs(plan, node.name):
             self._blend_subgraphs(node, inputs, outputs)
         elif node.name in plan.corrections:
@@ -273,22 +291,26 @@ class _Builder:
                 self._blend_site(name, renamed.get(name, name))
 
     def _blend_site(self, name: str, exact: str) -> None:
-        op, *parameters = self.plan.fake_quant(name)
-        rounded = self._add(op, name, self._detached(exact), *map(self._constant, parameters))
+        format, (scale, zero_point) = self.plan.sites[name].format, self.plan.parameters(name)
+        grid = [1 / scale, scale, *(np.float32(bound) - zero_point.astype(np.float32) for bound in format.bounds)]
+        # All integer formats round alike, and so share their compilation.
+        rounded = self._add(Round(format if format.is_float else Format()), name, exact, *map(self._constant, grid))
         self.rounded_by[name] = Quantizer("activation", name)
         output = name if exact != name else self._like(name)
         self.blended[name] = self.draft.write(output, Blend(), exact, rounded, self._switch(self.rounded_by[name]))
 
     def _blend_dynamic(self, layer: Node) -> str:
         name = layer.inputs[0]
-        rounded = self._add(self.plan.dynamic_quantizer(layer), name, self._detached(name))
+        rounded = self._add(self.plan.dynamic_quantizer(layer), name, self._add(Detach(), name, name))
         return self._add(Blend(), name, name, rounded, self._switch(Quantizer("activation", name)))
 
-    def _blend_weight(self, layer: Node, index: int, rounded: np.ndarray) -> str:
+    def _blend_weight(self, layer: Node, index: int, weight: QuantizedWeight) -> str:
         name = layer.inputs[index]
         exact = self.graph.constants[name]
+        # A tied table's codes are a transposed view, on which arithmetic is slow.
+        rounded = replace(weight, codes=np.ascontiguousarray(weight.codes)).dequantize()
         # An error needs few digits, and bfloat16 halves its memory.
-        error = (rounded - exact).astype(ml_dtypes.bfloat16)
+        error = np.subtract(rounded, exact, out=rounded).astype(ml_dtypes.bfloat16)
         switch = self._switch(Quantizer("weights", layer.name))
         if not isinstance(layer.op, ops.Conv):
             return self._add(AddError(stored=True), name, name, self._constant(error), switch)
@@ -324,9 +346,6 @@ class _Builder:
             error = self._constant(along(shift, output_channel_axis(layer, ndim), ndim))
             result = self._add(AddError(), result, result, error, self._switch(quantizer))
         self.draft.write(layer.output, ops.Identity(), result)
-
-    def _detached(self, name: str) -> str:
-        return name if name in self.graph.constants else self._add(Detach(), name, name)
 
     def _switch(self, quantizer: Quantizer) -> str:
         if quantizer not in self.switches:

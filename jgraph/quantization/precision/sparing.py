@@ -30,7 +30,7 @@ def widen_weights(plan: Plan, measurements: Measurements | None) -> Plan:
         return plan
     errors = np.ones(len(names))
     if measurements and is_narrow:
-        measured = weight_errors(plan, measurements.judge())
+        measured = weight_errors(plan, measurements.watch.judge())
         errors = np.array([measured.get(name, 0.0) for name in names])
     sizes = np.array([counts[name] for name in names])
     order = best_first(errors[:, None], lambda taken: sizes)

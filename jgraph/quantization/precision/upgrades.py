@@ -94,7 +94,7 @@ def round_weights(plan: Plan, measurements: Measurements) -> Plan:
     fitted = [
         name for name in lacking if plan.settings[name].weight_format and plan.settings[name].rounding != "nearest"
     ]
-    return quantize_weights(plan, measurements.moments(plan, fitted))
+    return quantize_weights(plan, measurements.watch.moments(plan, fitted))
 
 
 def may_promote(plan: Plan, layer: str) -> bool:

@@ -2,13 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
-from jgraph import ops
+from jgraph import backends, ops
 from jgraph.errors import RecipeError
 from jgraph.ir import Node
 from jgraph.ir.weights import QuantizedWeight
@@ -39,15 +37,21 @@ def quantize_weights(plan: Plan, moments: Mapping[str, LayerInput] | None = None
     todo = [slot for slot in todo if slot not in shared]
     weights = dict(plan.weights)
     corrections = dict(plan.corrections)
-    # Rounding takes many small products, between which NumPy's and SciPy's threads spin and hold each other up.
-    with threadpool_limits(1, "blas") if moments else nullcontext():
-        for slot in track(todo, "Rounding weights", len(todo)):
-            if slot.node in moments:
-                weights[slot], correction = fit_layer(plan, slot, moments[slot.node])
-                if correction:
-                    corrections[slot.node] = correction
-            else:
-                weights[slot] = _round_without_data(plan, slot)
+
+    def rounded(slot: Slot) -> tuple[QuantizedWeight, Correction | None]:
+        return (
+            fit_layer(plan, slot, moments[slot.node])
+            if slot.node in moments
+            else (_round_without_data(plan, slot), None)
+        )
+
+    # A user's method may keep a state, such as a random generator's, so it meets the layers in order.
+    is_built_in = all(isinstance(plan.settings[slot.node].rounding, str) for slot in todo)
+    results = backends.map_numpy(rounded, todo) if is_built_in else map(rounded, todo)
+    for (weight, correction), slot in zip(track(results, "Rounding weights", len(todo)), todo):
+        weights[slot] = weight
+        if correction:
+            corrections[slot.node] = correction
     for table, tie in shared.items():
         weights[table] = weights[tie.layer].transposed() if tie.transposed else weights[tie.layer]
     bodies = {key: quantize_weights(without_missing_ranges(body)) for key, body in plan.bodies.items()}
@@ -76,22 +80,35 @@ def fit_layer(plan: Plan, slot: Slot, seen: LayerInput) -> tuple[QuantizedWeight
     Beside the input's rows, the moments may have the error that earlier layers cause at the layer's output.
     """
     layer = plan.graph.node(slot.node)
-    matrices, moments, mean_rounding = seen
     # A bias can take up the mean error, which leaves the weights only the variance to care for.
     has_bias = plan.bias_slot(layer) is not None
-    means, (products, *drift) = moments.result(centred=has_bias)
-    covariance = Covariance(products, means[0], moments.count)
-    grid = WeightGrid.of(plan, slot)
+    grid, method = WeightGrid.of(plan, slot), _method(plan, slot)
+    factors = seen.matrices.columns(seen.factors)
+    # A user's method need not give the same twice.
+    key = grid.identity(), factors.tobytes(), has_bias, method if method in METHODS.values() else object()
+    if key not in seen.last_fit:
+        seen.last_fit.clear()
+        seen.last_fit[key] = _fit(grid, method, seen, has_bias)
+    weight = seen.last_fit[key]
+    if not has_bias:
+        return weight, None
+    original = replace(grid, weight=plan.graph.constants[layer.inputs[slot.input]])
+    mean, mean_rounding = seen.moments.means()[0] / factors, seen.matrices.columns(seen.mean_rounding)
+    return weight, _bias_correction(original, weight, seen.matrices, mean, mean_rounding)
+
+
+def _fit(grid: WeightGrid, method: Rounding, seen: LayerInput, has_bias: bool) -> QuantizedWeight:
+    matrices, moments, factors = seen.matrices, seen.moments, seen.matrices.columns(seen.factors)
+    products, *drift = moments.products(centred=has_bias)
+    products /= factors[:, :, None]
+    products /= factors[:, None]
+    covariance = Covariance(products, moments.means()[0] / factors, moments.count)
     if drift:
         # Takes out the part of that error that follows the input, as far as these rows can tell it from noise.
         # Its mean stays: in a trained network, that offsets what noise adds to the mean of a ReLU.
         trust = moments.count / (moments.count + ROWS_PER_COLUMN * products.shape[1])
         grid = replace(grid, weight=grid.weight - matrices.unstack(np.float32(trust) * covariance.solve(drift[0])))
-    weight = _round(grid, grid.candidates(), _method(plan, slot), matrices, covariance)
-    if not has_bias:
-        return weight, None
-    original = replace(grid, weight=plan.graph.constants[layer.inputs[slot.input]])
-    return weight, _bias_correction(original, weight, matrices, means[0], mean_rounding)
+    return _round(grid, grid.candidates, method, matrices, covariance)
 
 
 def _can_share(plan: Plan, table: Slot, layer: Slot) -> bool:
@@ -115,7 +132,8 @@ def _method(plan: Plan, slot: Slot) -> Rounding:
 def _round_without_data(plan: Plan, slot: Slot) -> QuantizedWeight:
     grid = WeightGrid.of(plan, slot)
     order = (grid.output_axis, *(axis for axis in range(grid.weight.ndim) if axis != grid.output_axis))
-    matrices = Matrices(Probe(slot.node, 0, 0), grid.weight.shape, order, groups=1, blocks=1)
+    unused = Probe(slot.node, 0)
+    matrices = Matrices(unused, unused, grid.weight.shape, order, groups=1, blocks=1)
     return _round(grid, [grid.parameters()], _method(plan, slot), matrices, None)
 
 
@@ -171,7 +189,7 @@ def _checked_steps(method: Rounding, layer: WeightMatrices) -> np.ndarray:
 
 
 def _bias_correction(
-    grid: WeightGrid, weight: QuantizedWeight, matrices: Matrices, mean: np.ndarray, mean_rounding: np.ndarray | float
+    grid: WeightGrid, weight: QuantizedWeight, matrices: Matrices, mean: np.ndarray, mean_rounding: np.ndarray
 ) -> Correction:
     """`mean` is that of the layer's inputs, and `mean_rounding` what quantizing them adds to it."""
     for_weights, for_input = [], []
@@ -182,5 +200,5 @@ def _bias_correction(
         part = replace(weight, codes=weight.codes[grid.index(channels)], scale=scale, zero_point=zero_point)
         rounded = layout.stack(part.dequantize())
         for_weights.append(layout.per_output((mean[:, None] @ (layout.stack(exact) - rounded))[:, 0]))
-        for_input.append(layout.per_output((-np.broadcast_to(mean_rounding, mean.shape)[:, None] @ rounded)[:, 0]))
+        for_input.append(layout.per_output((-mean_rounding[:, None] @ rounded)[:, 0]))
     return Correction(*(np.concatenate(parts).astype(np.float32) for parts in (for_weights, for_input)))

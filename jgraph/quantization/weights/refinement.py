@@ -62,15 +62,17 @@ def refine(plan: Plan, samples: Samples) -> Plan:
         params = samples.lower(_with_weights(plan), prober.tensors).params
         weight = found.stack(plan.graph.constants[plan.graph.node(name).inputs[1]])
         wanted = [found.probe, *skips[name]]
-        moments, rounding = Moments(), RoundingError()
+        moments = Moments()
+        rounding = RoundingError(plan, found.probe.tensor) if name in plan.readers else None
         for reading, saved in zip(prober.read(samples, "Measuring drift", wanted, params), tickets):
             now = reading.without_padding(found.probe, reading.rows[found.probe])
             drifts = [reading.without_padding(found.probe, reading.rows[x] - spool.get(saved[x])) for x in wanted]
             # Regressing on the noisy input would shrink the signal, which later layers do not average out.
             moments.add(found.rows(now - drifts[0]), found.shared_outputs(weight, *drifts))
-            if name in plan.readers:
-                rounding.add(plan, found, name, now)
-        plan = quantize_weights(plan.resetting([name]), {name: LayerInput(found, moments, rounding.mean)})
+            if rounding:
+                rounding.add(now)
+        seen = LayerInput(found, moments, rounding.mean if rounding else 0.0, 1.0, {})
+        plan = quantize_weights(plan.resetting([name]), {name: seen})
     return plan.noting(f"Refitted {len(layers)} layers to the error of those before them.")
 
 

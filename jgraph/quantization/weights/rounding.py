@@ -6,6 +6,7 @@ the form of LDLQ (Chee et al., 2023), which needs one Cholesky factorization and
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import scipy.linalg
@@ -104,10 +105,9 @@ class WeightMatrices:
         """The weights in units of their scales."""
         return self.weight / self.scale
 
-    def nearest(self, steps: np.ndarray, row: int | slice = slice(None)) -> np.ndarray:
-        """The nearest allowed steps: of all the weights, or as [matrix, output] of those of one input."""
-        least, greatest = (_row(bound, row) for bound in (self.least, self.greatest))
-        return nearest_value(np.minimum(np.maximum(steps, least), greatest), self.format)
+    def nearest(self, steps: np.ndarray) -> np.ndarray:
+        """The allowed steps that are nearest to these."""
+        return _nearest(steps, self.least, self.greatest, self.format)
 
 
 def round_to_nearest(layer: WeightMatrices) -> np.ndarray:
@@ -126,28 +126,28 @@ def round_compensated(layer: WeightMatrices) -> np.ndarray:
     diagonal = np.einsum("gkk->gk", root)[:, :, None]
     steps = np.empty_like(weight)
     error = np.empty_like(weight)
-    # Each row's distance from what the errors before it asked of it. Weighted, these make up the output's error.
-    residue = np.empty_like(weight)
+    # What the errors before each row ask of it. Its distance from that, weighted, makes up the output's error.
+    wanted = weight.copy()
+    nearest = round_to_nearest(layer)
+    nearest_error, nearest_loss = weight - nearest * scale, np.zeros_like(weight[:, 0])
+    by_row = (np.broadcast_to(x, weight.shape).swapaxes(0, 1) for x in (weight, scale, least, greatest))
+    rows = zip(*by_row, *(x.swapaxes(0, 1) for x in (wanted, steps, error)))
     for start in range(0, weight.shape[1], RUN):
         run = slice(start, start + RUN)
-        feedback = root[:, run, : start + RUN] / diagonal[:, run]
-        carried = weight[:, run] + feedback[:, :, :start] @ error[:, :start]
-        for offset, row in enumerate(range(start, start + carried.shape[1])):
-            wanted = carried[:, offset] + (feedback[:, offset : offset + 1, start:row] @ error[:, start:row])[:, 0]
-            row_scale = _row(scale, row)
-            steps[:, row] = layer.nearest(wanted / row_scale, row)
-            value = steps[:, row] * row_scale
-            error[:, row] = weight[:, row] - value
-            residue[:, row] = wanted - value
-    loss = np.square(residue * diagonal).sum(1)
-    nearest = round_to_nearest(layer)
-    nearest_loss = np.square(root @ (weight - nearest * scale)).sum(1)
+        nearest_loss += np.square(root[:, run, : run.stop] @ nearest_error[:, : run.stop]).sum(1)
+        feedback = root[:, run, : run.stop] / diagonal[:, run]
+        wanted[:, run] += feedback[:, :, :start] @ error[:, :start]
+        for offset, (row, row_scale, low, high, row_wanted, row_steps, row_error) in enumerate(islice(rows, RUN)):
+            earlier = slice(start, start + offset)
+            row_wanted += (feedback[:, offset, None, earlier] @ error[:, earlier])[:, 0]
+            row_steps[...] = _nearest(row_wanted / row_scale, low, high, layer.format)
+            np.subtract(row, row_steps * row_scale, out=row_error)
+    loss = np.square((wanted - steps * scale) * diagonal).sum(1)
     return covariance.unsorted(np.where((nearest_loss < loss)[:, None], nearest, steps))
 
 
-def _row(values: np.ndarray, row: int | slice) -> np.ndarray:
-    """One input's part of an array that may be the same for all inputs."""
-    return values[:, 0 if values.shape[1] == 1 and isinstance(row, int) else row]
+def _nearest(steps: np.ndarray, least: np.ndarray, greatest: np.ndarray, format: Format) -> np.ndarray:
+    return nearest_value(np.minimum(np.maximum(steps, least), greatest), format)
 
 
 def _cholesky(matrix: np.ndarray) -> np.ndarray:

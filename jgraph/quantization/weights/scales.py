@@ -1,6 +1,7 @@
 """Chooses a weight's format, granularity and scales, within what the target's kernels take."""
 
-from collections.abc import Callable, Iterator
+import hashlib
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -102,6 +103,14 @@ class WeightGrid:
             given=given,
         )
 
+    def identity(self) -> Hashable:
+        """Equal for grids on which a weight is rounded alike."""
+        digest = hashlib.sha256(np.ascontiguousarray(self.weight).data)
+        for scale, zero_point in self.candidates:
+            digest.update(scale.tobytes() + zero_point.tobytes())
+        layout = self.axis, self.block_size, self.pair_axis, self.bounds
+        return digest.digest(), self.format, self.stored_format, layout
+
     def parts(self) -> Iterator[slice]:
         """Runs of output channels that are small enough to work on at once."""
         channels = self.weight.shape[self.output_axis]
@@ -121,6 +130,7 @@ class WeightGrid:
         index = self.index(channels) if self.block_size else (channels,)
         return Parameters(parameters.scale[index], parameters.zero_point[index])
 
+    @cached_property
     def candidates(self) -> list[Parameters]:
         """The parameters that are worth trying where the rounding can be judged on data."""
         if self.given or self.format.scale_type == "float8":

@@ -10,6 +10,7 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.ir import Graph
+from jgraph.numerics.arrays import equal_matrices
 from jgraph.quantization.plan import Plan, Slot, Tie
 
 
@@ -25,8 +26,7 @@ def find_ties(graph: Graph, weights: Iterable[tuple[Slot, int]]) -> dict[Slot, T
     ties = {}
     for table, table_axis, rows in tables:
         for layer, layer_axis, channels in layers:
-            # The first row rules out nearly every pair at no cost.
-            if rows.shape == channels.shape and np.array_equal(rows[0], channels[0]) and np.array_equal(rows, channels):
+            if equal_matrices(rows, channels):
                 ties[table] = Tie(layer, transposed=table_axis != layer_axis)
                 break
     return ties
