@@ -31,7 +31,7 @@ def has_integer_kernels(graph: Graph, target: Target) -> bool:
     except UnsupportedError:
         return False
     return any(
-        rounding_layers(to_kernel_layers(part)) or as_optimized(part)[1] for part in parts if fits_examples(part)
+        as_optimized(part)[1] or rounding_layers(to_kernel_layers(part)) for part in parts if fits_examples(part)
     )
 
 
