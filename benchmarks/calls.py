@@ -155,7 +155,7 @@ def commands(timings: Timings, scratch: Path) -> None:
             *arguments.split(),
         ]
     # An empty cache of compiled programs, which the second run finds filled.
-    environment = os.environ | {"XDG_CACHE_HOME": str(scratch)}
+    environment = os.environ | {"XDG_CACHE_HOME": str(scratch / "cache")}
     for name, line in lines.items():
         for column in ("first", "again"):
             with timings.time(name, column):

@@ -17,7 +17,8 @@ def use_compilation_cache() -> None:
             return  # A read-only home only costs time.
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(CACHE_BYTES))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    # JAX reads every entry to store one more, so the quantizer's many small segments must stay out.
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.5")
 
 
 def _remove_unfinished_entries(folder: Path) -> None:
