@@ -20,14 +20,13 @@ from jgraph.numerics.noise import NoiseMeter
 from jgraph.ops.quantization import Affine, Dequantize, Quantize
 from jgraph.passes.host import split_at_host
 from jgraph.progress import track
+from jgraph.quantization.ranges import Range
 from jgraph.tables import Decibels, Percent, Table, Tabular
 
 # Both graphs hold every compared tensor of a batch at once.
 BATCH_SIZE = 4
 # How many samples' values `Comparison[name]` brings to the host.
 PAIR_SAMPLES = 16
-
-Range = tuple[float, float]
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def along(vector: Array, axis: int, ndim: int) -> Array:
 def equal_matrices(first: np.ndarray, second: np.ndarray) -> bool:
     """`np.array_equal` on bands that fit the cache, which is far faster if one is a transposed view."""
     bands = ([x[start : start + 72].copy("K") for x in (first, second)] for start in range(0, len(first), 72))
-    return first.shape == second.shape and all(np.array_equal(*pair) for pair in bands)
+    return first.shape == second.shape and all(np.array_equal(a, b) for a, b in bands)
 
 
 def divide_exactly(x: Array, divisor: Array) -> Array:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from jgraph.errors import GraphError, ShapeError, suggest
 from jgraph.ir import Graph, GraphBuilder, Node
+from jgraph.ir.pruning import leading_to
 from jgraph.ir.report import Report
 
 
@@ -35,12 +36,8 @@ def cut(graph: Graph, inputs: Sequence[str] | str | None = None, outputs: Sequen
     if not new_outputs:
         raise GraphError("a graph needs at least one output.")
     given = set(new_inputs)
-    needed = set(new_outputs)
-    nodes: list[Node] = []
-    for node in reversed(graph.nodes):
-        if any(name in needed and name not in given for name in node.outputs):
-            nodes.append(node)
-            needed.update(node.inputs)
+    nodes = leading_to(graph.nodes, new_outputs, given)
+    needed = {*new_outputs, *(name for node in nodes for name in node.inputs)}
     if unused := [name for name in new_inputs if name not in needed]:
         raise GraphError(f"the outputs {list(new_outputs)} do not depend on the input {unused[0]!r}.")
     all_inputs = (*new_inputs, *(name for name in graph.inputs if name in needed and name not in given))
@@ -54,7 +51,7 @@ def cut(graph: Graph, inputs: Sequence[str] | str | None = None, outputs: Sequen
         graph,
         inputs=all_inputs,
         outputs=new_outputs,
-        nodes=tuple(reversed(nodes)),
+        nodes=tuple(nodes),
         constants={name: value for name, value in graph.constants.items() if name in needed and name not in given},
         descriptors=descriptors,
         report=graph.report and _report_for(graph.report, nodes, not new_inputs and new_outputs == graph.outputs),

@@ -28,6 +28,7 @@ from jgraph.ir import Graph, Node
 from jgraph.ir.evaluator import fold
 from jgraph.ir.weights import equalization_factors
 from jgraph.passes.fold_affine import by_output_channel, output_channel_axis
+from jgraph.training.parts import stored_value
 
 Weights = dict[str, np.ndarray]
 
@@ -137,15 +138,7 @@ def _folded(
 
 def _stored(graph: Graph, node: Node, index: int) -> np.ndarray | None:
     """The values of a node's input before equalization, unless they depend on the graph's inputs."""
-
-    def value(tensor: str, depth: int) -> np.ndarray | None:
-        source = graph.producer(tensor)
-        if source is None or not depth:
-            return graph.constants.get(tensor)
-        inputs = [value(name, depth - 1) for name in source.inputs]
-        return None if any(x is None for x in inputs) else fold(source.op, inputs)[source.outputs.index(tensor)]
-
-    found = value(node.input(index), depth=3)
+    found = stored_value(graph, node.input(index))
     factors = None if found is None else equalization_factors(graph, node, index)
     return found if factors is None else found / factors
 

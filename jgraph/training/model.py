@@ -25,7 +25,7 @@ from jgraph.ir.report import Report
 from jgraph.numerics.arrays import Array
 from jgraph.numerics.grids import pass_gradient
 from jgraph.targets import target_of
-from jgraph.training.parts import Unrounded, find_parts, with_own_scales
+from jgraph.training.parts import Unrounded, find_parts, stored_value, with_own_scales
 
 Params = dict[str, dict[str, Array]]
 
@@ -52,10 +52,13 @@ class QuantizedFunction:
         self.call = Embedded(self._apply, self.to_graph)
 
     def first_params(self) -> Params:
+        def floats(tensor: str) -> np.ndarray:
+            return np.asarray(stored_value(self.graph, tensor), np.float32)
+
         constants, parts = self.graph.constants, self.parts
         return {
-            "weights": {name: self._stored(weight.node.output) for name, weight in parts.weights.items()},
-            "floats": {name: self._stored(array.tensor) for name, array in parts.floats.items()},
+            "weights": {name: floats(weight.node.output) for name, weight in parts.weights.items()},
+            "floats": {name: floats(array.tensor) for name, array in parts.floats.items()},
             "weight_scales": {
                 name: np.zeros(constants[x.node.inputs[1]].shape, np.float32) for name, x in parts.weights.items()
             },
@@ -146,12 +149,6 @@ class QuantizedFunction:
     def _sum_scale(self, bias: Unrounded, scales: Mapping[str, Array]) -> Array:
         of_input, of_weight = (scales.get(name, self.graph.constants[name]) for name in bias.sum_scales)
         return of_input * of_weight
-
-    def _stored(self, tensor: str) -> np.ndarray:
-        node, constants = self.graph.producer(tensor), self.graph.constants
-        return np.asarray(
-            node.op(*(constants[name] for name in node.inputs)) if node else constants[tensor], np.float32
-        )
 
 
 @jax.tree_util.register_dataclass

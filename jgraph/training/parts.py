@@ -10,6 +10,7 @@ import numpy as np
 
 from jgraph import numerics, ops
 from jgraph.ir import Graph, Node
+from jgraph.ir.evaluator import fold
 from jgraph.ir.range_rules import SameAsInput
 from jgraph.numerics import Format
 from jgraph.numerics.arrays import Array, is_float
@@ -129,6 +130,15 @@ def with_own_scales(graph: Graph) -> Graph:
             node = replace(node, inputs=(x, own, zero_point))
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes), constants=constants, descriptors=descriptors)
+
+
+def stored_value(graph: Graph, tensor: str, depth: int = 3) -> np.ndarray | None:
+    """A tensor's values, if at most so many nodes make it from constants, as a Dequantize and a Transpose do."""
+    source = graph.producer(tensor)
+    if source is None or not depth:
+        return graph.constants.get(tensor)
+    inputs = [stored_value(graph, name, depth - 1) for name in source.inputs]
+    return None if any(x is None for x in inputs) else fold(source.op, inputs)[source.outputs.index(tensor)]
 
 
 def _learned_tensors(graph: Graph) -> Iterator[tuple[str, Node, str]]:

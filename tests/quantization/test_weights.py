@@ -113,3 +113,10 @@ def test_padding_counts_little_in_a_covariance():
     plan = run_steps(prepare(graph, jg.Recipe("w8"), None), measurements, ACTIVATION_STEPS)
     found = measurements.watch.moments(plan, ["layer"])["layer"].moments
     assert 4 < found.count / len(measurements.fitted) < 6
+
+
+def test_a_layer_that_reads_moved_codes_gets_its_bias_corrected():
+    graph = chain((None, 2, 3, 3), (ops.Conv(), normal(4, 2, 1, 1)), (ops.Flatten(),), (ops.Gemm(), normal(36, 3)))
+    plan = run_steps(prepare(graph, jg.Recipe(), None), Measurements(graph, normal(64, 2, 3, 3)))
+    assert plan.sites["n1"].group == "n0"
+    assert plan.corrections["n2"].for_input.any()

@@ -14,9 +14,10 @@ from jgraph.formats.tflite.model import Model, Signature, Subgraph
 from jgraph.formats.tflite.operators import AS_READ
 from jgraph.formats.tflite.readers import READERS, called_subgraphs
 from jgraph.formats.tflite.schema import FILE_IDENTIFIER, SCHEMA_VERSION
-from jgraph.formats.tflite.scope import Scope, Value, needed_calls
+from jgraph.formats.tflite.scope import Scope, Value
 from jgraph.ir import Descriptor, Graph, GraphBuilder
 from jgraph.ir.descriptor import UNNAMED
+from jgraph.ir.pruning import leading_to
 from jgraph.targets import with_target
 
 # Metadata of a graph whose ends the writer had moved to channels last.
@@ -77,7 +78,7 @@ def _cut(subgraph: Subgraph, ends: Signature, outputs: Sequence[str]) -> Signatu
         if name not in positions:
             raise GraphError(f"outputs= names {name!r}, which is no tensor of the model. {suggest(name, positions)}")
     wanted = {positions[name]: name for name in outputs}
-    used = {*wanted, *(position for call in needed_calls(subgraph, list(wanted)) for position in call.inputs)}
+    used = {*wanted, *(position for call in leading_to(subgraph.calls, wanted) for position in call.inputs)}
     return Signature(ends.subgraph, {p: name for p, name in ends.inputs.items() if p in used}, wanted)
 
 
@@ -89,7 +90,7 @@ def _check_operators(model: Model, ends: Signature) -> None:
     def count(index: int, outputs: Sequence[int], depth: int) -> int:
         limits.check_nesting(depth)
         total = 0
-        for call in needed_calls(model.subgraph(index), outputs):
+        for call in leading_to(model.subgraph(index).calls, outputs):
             if call.code not in READERS:
                 missing[call.code] += 1
             total += 1

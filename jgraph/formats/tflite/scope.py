@@ -20,6 +20,7 @@ from jgraph.formats.tflite.schema import FUSED_ACTIVATIONS, enum_name
 from jgraph.ir import GraphBuilder, Node, Op
 from jgraph.ir.builder import Operand
 from jgraph.ir.inference import infer_node
+from jgraph.ir.pruning import leading_to
 from jgraph.numerics import Quantization
 from jgraph.passes.fold_constants import fold_node
 
@@ -73,7 +74,7 @@ class Scope:
 
     def read(self, outputs: Sequence[int]) -> list[str]:
         """Adds the operators that these tensors need, and returns the tensors in their declared types."""
-        calls = needed_calls(self.subgraph, outputs)
+        calls = leading_to(self.subgraph.calls, outputs)
         self.read_positions = {position for call in calls for position in call.inputs}
         for call in calls:
             source = Source(self, call)
@@ -148,16 +149,6 @@ class Scope:
             return False  # Each engine has its own rounding.
         results = infer_node(node, self.builder.examples)
         return sum(result.size * result.dtype.itemsize for result in results) <= self.model.constant_bytes_left
-
-
-def needed_calls(subgraph: Subgraph, outputs: Sequence[int]) -> list[Call]:
-    """The operators that lead to these tensors, in the file's order, and those that work by side effect."""
-    needed, calls = set(outputs), []
-    for call in reversed(subgraph.calls):
-        if not call.outputs or not needed.isdisjoint(call.outputs):
-            calls.append(call)
-            needed.update(call.inputs)
-    return calls[::-1]
 
 
 class Source:

@@ -37,12 +37,14 @@ class Histogram:
         self._peak_sums = np.zeros(2)
         self._samples = 0
 
-    def add(self, values: np.ndarray, weight: float = 1.0) -> None:
-        """Counts each value `weight` times."""
+    def add(self, values: np.ndarray, weight: np.ndarray | float = 1.0) -> None:
+        """Counts each value `weight` times: one number for all, or one for each."""
         if values.size:
             values = np.ascontiguousarray(values, np.float32).ravel()
             self.cover(values)
-            np.add.at(self._counts, (values.view(np.uint32) >> DROPPED_BITS).astype(np.intp), float(weight))
+            bins = values.view(np.uint32) >> DROPPED_BITS
+            counts = np.bincount(bins, weight) if np.ndim(weight) else weight * np.bincount(bins)
+            self._counts[: len(counts)] += counts
 
     def cover(self, values: np.ndarray) -> None:
         """Widens the extremes to these values, without counting them."""
@@ -67,8 +69,7 @@ class Histogram:
             decay = np.mean(peaks) - threshold
             if decay > 0 and peaks[-1] > 0:
                 cluster = counts[side * (lower + upper) / 2 >= threshold].sum() / len(peaks)
-                for excess in TAIL:
-                    longer.add(np.array(side * (peaks[-1] + excess * decay)), max(cluster, 1) * np.exp(-excess) / 2)
+                longer.add(side * (peaks[-1] + TAIL * decay), max(cluster, 1) * np.exp(-TAIL) / 2)
         return longer
 
     def clipping_risk(self, low: float, high: float) -> "ClippingRisk":

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jgraph import backends, ops
@@ -225,8 +226,7 @@ def _compiled(code: Any, watched: tuple[Probe, ...], probes: tuple[Probe, ...], 
                 if view.size:
                     extremes[name] = _extremes(view)
             for place in places[name]:
-                view = _view(value, axes, probes[place].axis)
-                taken[place] = view[np.arange(len(view))[:, None], indices[place]]
+                taken[place] = _take(_view(value, axes, probes[place].axis), indices[place])
             return value
 
         outputs = apply(params, inputs, tap)
@@ -245,15 +245,28 @@ def _view(value: Array, axes: tuple[int, ...], channel_axis: int) -> Array:
     return value.reshape(shape).astype(np.float32, copy=False)
 
 
+def _take(view: Array, positions: Array) -> Array:
+    """Each item's channels at its own positions."""
+    if isinstance(view, jax.Array):
+        return jnp.take_along_axis(view, positions[..., None], axis=1, mode="clip")
+    items, length, channels = view.shape
+    return view.reshape(items * length, channels).take(positions + length * np.arange(items)[:, None], axis=0)
+
+
 def _extremes(view: Array) -> Array:
     """The least and greatest value over the positions, as [item, channel, 2]."""
     if isinstance(view, jax.Array):
         return min_max(view, (1,))
     items, positions, channels = view.shape
-    # NumPy is fast only on long rows, so several positions lie side by side at first.
+    # NumPy is fast only on long rows, so several positions lie side by side at first, and are then folded in halves.
     abreast = max(count for count in range(1, max(LONG_ROW // channels, 1) + 1) if positions % count == 0)
     rows = view.reshape(items, positions // abreast, abreast * channels)
-    ends = [reduce(reduce(rows, 1).reshape(items, abreast, channels), 1) for reduce in (np.min, np.max)]
+    ends = []
+    for pick in (np.minimum, np.maximum):
+        left = pick.reduce(rows, 1).reshape(items, abreast, channels)
+        while (half := (left.shape[1] + 1) // 2) < left.shape[1]:
+            left = pick(left[:, :half], left[:, -half:])
+        ends.append(left[:, 0])
     return np.stack(ends, -1)
 
 

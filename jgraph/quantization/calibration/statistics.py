@@ -19,7 +19,8 @@ from jgraph.quantization.ranges import Range
 VALUES_PER_SAMPLE = 4096
 # Signs that turn a minimum and a maximum into distances from zero.
 SIDES = np.array([[-1], [1]], np.float32)
-JOINED_READINGS = 8
+# One call for this many samples takes little longer than one for each.
+JOINED_SAMPLES = 32
 
 
 class Count(NamedTuple):
@@ -48,14 +49,13 @@ def fill_histograms(readings: Iterable[Reading], counts: Collection[Count]) -> N
     """Adds a pass over the data to each count's histogram."""
     probes = {count.probe for count in counts}
     small = (replace(x, outputs={}, rows={probe: x.rows[probe] for probe in probes if probe.rows}) for x in readings)
-    # One call for several readings takes little longer than one for each.
-    for _, alike in groupby(small, _shapes):
-        while run := list(islice(alike, JOINED_READINGS)):
+    for (size, *_), alike in groupby(small, _shapes):
+        while run := list(islice(alike, math.ceil(JOINED_SAMPLES / size))):
             list(backends.map_numpy(functools.partial(_add_readings, run), counts))
 
 
-def _shapes(reading: Reading) -> object:
-    return reading.positions, [values.shape[1:] for values in reading.extremes.values()]
+def _shapes(reading: Reading) -> tuple[int, object, object]:
+    return reading.batch.size, reading.positions, [values.shape[1:] for values in reading.extremes.values()]
 
 
 def channel_extremes(readings: Iterable[Reading], by_channel: set[str]) -> dict[str, np.ndarray]:

@@ -93,9 +93,9 @@ class Watch:
         parts = find_parts(graph)
         self._outputs = OutputStatistics(graph, parts)
         judged = replace(graph, outputs=tuple(dict.fromkeys((*graph.outputs, *judged_tensors(parts)))))
-        # Only a layer whose input has a histogram can read codes.
-        self._rounded = {x.positions for x in wanted.matrices.values() if x.probe.tensor in self._probes}
-        sampled = [probe for x in wanted.matrices.values() for probe in (x.probe, *self._rounded & {x.positions})]
+        # Without histograms there are no ranges, and no input is rounded to one.
+        self._rounded = [x.positions for x in wanted.matrices.values()] if self._probes else []
+        sampled = [*(x.probe for x in wanted.matrices.values()), *self._rounded]
         self._prober = functools.cache(functools.partial(Prober, judged, samples, list(self._probes.values()), sampled))
         self._recordings: dict[Samples, Recording] = {}
         self._histograms: dict[Hashable, Histogram] = {}
