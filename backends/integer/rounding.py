@@ -73,6 +73,13 @@ def rounded(product: Array) -> Array:
     return product if namespace(product) is np else jnp.where(product == product, product, np.float32(np.nan))
 
 
+def sum_in_order(terms: Array, axis: int) -> Array:
+    """The sum from the first term to the last, since the order decides how floats are rounded. It keeps the axis."""
+    rows = jnp.moveaxis(terms, axis, 0)
+    total, _ = jax.lax.scan(lambda total, term: (total + term, None), rows[0], rows[1:])
+    return jnp.expand_dims(total, axis)
+
+
 def to_codes(steps: Array, zero_point: Array) -> Array:
     """Steps from zero, rounded half to even, as saturated codes of the zero point's type."""
     xp = namespace(steps, zero_point)

@@ -2,9 +2,9 @@
 
 from jgraph import ops
 from jgraph.formats.onnx.runtime_forms.folding import add_folded
-from jgraph.ir import Graph, GraphBuilder, Node
+from jgraph.ir import Graph, Node
 from jgraph.ir.range_rules import SameAsInput
-from jgraph.passes.rewrite import rewrite
+from jgraph.passes.rewrite import rewrite_where
 from jgraph.targets.fusion import origin, stored_weight
 
 
@@ -27,7 +27,4 @@ def fold_weights(graph: Graph) -> Graph:
             return True
         return any(map(is_float_convolution, graph.consumers(node.output)))
 
-    def fold(builder: GraphBuilder, node: Node) -> Node | None:
-        return add_folded(builder, node, node.name, node.output) if needs_folding(node) else None
-
-    return rewrite(graph, fold) if any(map(needs_folding, graph.nodes)) else graph
+    return rewrite_where(graph, needs_folding, lambda builder, node: add_folded(builder, node, node.name, node.output))

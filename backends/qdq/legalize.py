@@ -5,7 +5,8 @@ import numpy as np
 from jgraph import ops
 from jgraph.errors import UnsupportedError
 from jgraph.ir import Graph, GraphBuilder, Node
-from jgraph.passes.rewrite import rewrite
+from jgraph.passes.constant_codes import constant_value
+from jgraph.passes.rewrite import rewrite_where
 from jgraph.targets.fusion import code_type, stored_weight
 
 _CODE_TYPES = ("int8", "int4", "float8_e4m3fn")
@@ -17,12 +18,10 @@ def with_float_biases(graph: Graph) -> Graph:
     def is_bias(node: Node) -> bool:
         return stored_weight(graph, node.output) is not None and code_type(graph, node) == "int32"
 
-    def fold(builder: GraphBuilder, node: Node) -> str | None:
-        if not is_bias(node):
-            return None
-        return builder.constant(np.asarray(node.op(*(graph.constants[name] for name in node.inputs))), node.output)
+    def fold(builder: GraphBuilder, node: Node) -> str:
+        return builder.constant(np.asarray(constant_value(graph, node.output)), node.output)
 
-    return rewrite(graph, fold) if any(map(is_bias, graph.nodes)) else graph
+    return rewrite_where(graph, is_bias, fold)
 
 
 def check_zero_points(graph: Graph) -> Graph:

@@ -18,6 +18,7 @@ from jgraph.ir.evaluator import fold
 from jgraph.numerics.arrays import Array, keep_width
 from jgraph.passes.draft import Draft
 from jgraph.passes.layout import LayoutChange
+from jgraph.passes.nested import fits_examples
 from jgraph.targets import Target, target_of
 
 
@@ -115,8 +116,7 @@ def select(graph: Graph, outputs: Iterable[str]) -> Graph:
 
 def _translate_subgraphs(node: Node, platform: str, integer: bool) -> Node:
     def translated(body: Graph) -> Graph:
-        # A branch that does not fit the example shapes has no descriptors to choose kernels by.
-        if any(name not in body.descriptors for inner in body.nodes for name in inner.outputs):
+        if not fits_examples(body):
             return body
         code, values = translate(body, body.outputs, (), platform, integer)
         return replace(code.graph, constants={**code.graph.constants, **values})

@@ -16,6 +16,7 @@ from jgraph.data.batching import SlicedBatches, filled
 from jgraph.data.fitting import Inputs, convert, fits
 from jgraph.errors import DataError, GraphError
 from jgraph.ir import Descriptor, Graph
+from jgraph.ir.graph import nested_nodes
 from jgraph.numerics import dequantize
 from jgraph.numerics.arrays import is_float
 from jgraph.ops.quantization import Affine, DynamicFakeQuant, DynamicQuantize
@@ -58,7 +59,6 @@ class Runner:
         mesh: Mesh | None,
     ) -> None:
         self._graph = graph
-        self._reference = reference
         self._device = device
         self._mesh = mesh
         self._renamed = {} if reference is None else _reference_names(graph, reference)
@@ -197,7 +197,7 @@ def _mode(graph: Graph, integer: bool | None, target: Target | str | None) -> Mo
 
 def _is_quantized(graph: Graph) -> bool:
     quantizers = Affine | DynamicQuantize | DynamicFakeQuant
-    return any(isinstance(node.op, quantizers) or any(map(_is_quantized, node.op.subgraphs)) for node in graph.nodes)
+    return any(isinstance(node.op, quantizers) for node in nested_nodes(graph.nodes))
 
 
 def _real(value: np.ndarray, descriptor: Descriptor | None) -> np.ndarray:

@@ -167,8 +167,9 @@ def quantization_text(graph: "Graph") -> str:
 
 def _count_ops(graph: "Graph") -> Counter[str]:
     """Also those in the bodies of If, Loop and Scan."""
-    bodies = (body for node in graph.nodes for body in node.op.subgraphs)
-    return sum(map(_count_ops, bodies), Counter(node.op.name for node in graph.nodes))
+    from jgraph.ir.graph import nested_nodes
+
+    return Counter(node.op.name for node in nested_nodes(graph.nodes))
 
 
 def _ends(graph: "Graph") -> Table:

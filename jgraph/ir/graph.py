@@ -1,6 +1,6 @@
 """The immutable graph."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -170,6 +170,14 @@ class Graph(Tabular):
             for name in dict.fromkeys(node.inputs if node.op.reads_values else ()):
                 consumers.setdefault(name, []).append(node)
         return {name: tuple(nodes) for name, nodes in consumers.items()}
+
+
+def nested_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """These nodes, and all those in their subgraphs."""
+    for node in nodes:
+        yield node
+        for body in node.op.subgraphs:
+            yield from nested_nodes(body.nodes)
 
 
 def _restored(*values: Any) -> Graph:

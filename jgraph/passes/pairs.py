@@ -3,17 +3,15 @@
 from jgraph import ops
 from jgraph.ir import Graph, GraphBuilder, Node
 from jgraph.passes.fold_constants import fold_node
-from jgraph.passes.rewrite import rewrite
+from jgraph.passes.rewrite import rewrite_where
 
 
 def to_pairs(graph: Graph) -> Graph:
     """The graph with a Quantize and a Dequantize for each FakeQuant. Constants become codes."""
-    return rewrite(graph, _split) if any(isinstance(node.op, ops.FakeQuant) for node in graph.nodes) else graph
+    return rewrite_where(graph, lambda node: isinstance(node.op, ops.FakeQuant), _split)
 
 
-def _split(builder: GraphBuilder, node: Node) -> Node | None:
-    if not isinstance(node.op, ops.FakeQuant):
-        return None
+def _split(builder: GraphBuilder, node: Node) -> Node:
     codes = builder.fresh(f"{node.output}/codes")
     quantize = Node(builder.step(node.name, "quantize"), ops.Quantize(**vars(node.op)), node.inputs, (codes,))
     if not fold_node(builder, quantize):

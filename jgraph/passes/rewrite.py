@@ -16,3 +16,11 @@ def rewrite(graph: Graph, *rules: Rule, outputs: Sequence[str] | None = None) ->
         if not any(rule(builder, node) for rule in rules):
             builder.append(node)
     return builder.build(graph.outputs if outputs is None else outputs)
+
+
+def rewrite_where(graph: Graph, matches: Callable[[Node], object], rule: Rule) -> Graph:
+    """Applies a rule to the nodes that match. If none does, the graph is not even copied."""
+    matched = {node.name for node in graph.nodes if matches(node)}
+    if not matched:
+        return graph
+    return rewrite(graph, lambda builder, node: node.name in matched and rule(builder, node))

@@ -8,7 +8,7 @@ from jgraph import numerics, ops
 from jgraph.errors import UnsupportedError
 from jgraph.ir import Graph, GraphBuilder, Node
 from jgraph.ops.quantization import Affine, DynamicFakeQuant
-from jgraph.passes.rewrite import rewrite
+from jgraph.passes.rewrite import rewrite_where
 
 
 def to_standard_formats(graph: Graph) -> Graph:
@@ -20,7 +20,7 @@ def to_standard_formats(graph: Graph) -> Graph:
     Raises:
         UnsupportedError: For NF4, MXFP4 and NVFP4, which none of the runtimes can dequantize.
     """
-    return rewrite(graph, _standardize) if any(map(_names_a_format, graph.nodes)) else graph
+    return rewrite_where(graph, _names_a_format, _standardize)
 
 
 def refuse_dynamic_formats(graph: Graph) -> Graph:
@@ -39,8 +39,6 @@ def _names_a_format(node: Node) -> bool:
 
 def _standardize(builder: GraphBuilder, node: Node) -> Node | None:
     op = node.op
-    if not _names_a_format(node):
-        return None
     if not isinstance(op, Affine):
         return builder.append(replace(node, op=op.with_subgraphs([to_standard_formats(g) for g in op.subgraphs])))
     x, scale, zero_point = node.inputs

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jgraph import ops
-from jgraph.ir import Graph, Node
+from jgraph.ir import Graph, GraphBuilder, Node
 from jgraph.ir.range_rules import Clamped
 from jgraph.numerics import Format, quantize
 from jgraph.targets.kernels import DYNAMIC, Kernel
@@ -83,10 +83,15 @@ def quantizer(graph: Graph, tensor: str, target: Target) -> Node | None:
     return node if last == tensor or keeps_order(graph, node) else None
 
 
-def stored_weight(graph: Graph, tensor: str) -> Node | None:
-    """The Dequantize that writes a tensor from constant codes and float32 scales, unless it is a single number."""
+def constant_dequantizer(graph: Graph | GraphBuilder, tensor: str) -> Node | None:
+    """The Dequantize that writes a tensor from constants, if one does."""
     node = graph.producer(tensor)
-    if node is None or not isinstance(node.op, ops.Dequantize) or not graph.constants.keys() >= {*node.inputs}:
+    return node if node and isinstance(node.op, ops.Dequantize) and graph.constants.keys() >= {*node.inputs} else None
+
+
+def stored_weight(graph: Graph, tensor: str) -> Node | None:
+    """A tensor's `constant_dequantizer`, if it has float32 scales and more than a single number."""
+    if (node := constant_dequantizer(graph, tensor)) is None:
         return None
     codes, scale, _ = (graph.constants[name] for name in node.inputs)
     return node if codes.ndim > 0 and scale.dtype == np.float32 else None

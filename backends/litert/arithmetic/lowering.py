@@ -15,6 +15,7 @@ from jgraph.errors import UnsupportedError
 from jgraph.formats.tflite.operators import LAYERS, Operator, operators
 from jgraph.ir import Graph, Node, Op
 from jgraph.passes.draft import Draft
+from jgraph.passes.nested import fits_examples
 from jgraph.targets import Target
 
 _CODE_TYPES = (np.int8, np.uint8, np.int16)
@@ -51,8 +52,7 @@ def lower(graph: Graph, target: Target, *, is_micro: bool) -> Graph:
 
 
 def _lower(graph: Graph, is_micro: bool) -> Graph:
-    # A branch that does not fit the example shapes has no descriptors to group its nodes by.
-    if any(name not in graph.descriptors for node in graph.nodes for name in node.outputs):
+    if not fits_examples(graph):
         return graph
     draft = Draft.of(graph)
     for operator in operators(graph):

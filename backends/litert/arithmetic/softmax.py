@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgraph.backends.integer.rounding import divide, rounded
+from jgraph.backends.integer.rounding import divide, rounded, sum_in_order
 from jgraph.backends.integer.tables import look_up
 from jgraph.backends.litert.arithmetic import fixed_point
 from jgraph.backends.litert.arithmetic.fixed_point import (
@@ -60,19 +60,13 @@ class CodeSoftmax(AlongAxis):
         wide = jnp.asarray(codes).astype(np.int32)
         return wide.max(self.axis, keepdims=True) - wide
 
-    def sum_in_order(self, terms: Array) -> Array:
-        """The sum from the first term to the last, since the order decides how floats are rounded."""
-        rows = jnp.moveaxis(terms, self.axis, 0)
-        total, _ = jax.lax.scan(lambda total, term: (total + term, None), jnp.zeros_like(rows[0]), rows)
-        return jnp.expand_dims(total, self.axis)
-
 
 class FloatSoftmax(CodeSoftmax):
     """LiteRT's for 8 bits, which works in float32."""
 
     def __call__(self, codes: Array, exponentials: Array, output_scale: Array) -> Array:
         powers = look_up(exponentials, self.distances(codes))
-        steps = rounded(powers * divide(np.float32(1), self.sum_in_order(powers) * output_scale))
+        steps = rounded(powers * divide(np.float32(1), sum_in_order(powers, self.axis) * output_scale))
         return jnp.floor(steps + 0.5) if codes.dtype == np.uint8 else round_away(steps)
 
 
@@ -80,7 +74,7 @@ class FloatLogSoftmax(CodeSoftmax):
     """LiteRT's, which works in float32."""
 
     def __call__(self, codes: Array, exponentials: Array, scale: Array, output_scale: Array) -> Array:
-        total = self.sum_in_order(look_up(exponentials, self.distances(codes)))
+        total = sum_in_order(look_up(exponentials, self.distances(codes)), self.axis)
         with jax.enable_x64(True):
             logarithm = jnp.log(total.astype(np.float64)).astype(np.float32)
         values = jnp.asarray(codes).astype(np.float32)

@@ -11,7 +11,9 @@ from jgraph.backends.litert import decompose
 from jgraph.backends.litert.legalize import activations, codes, dynamic, groups
 from jgraph.formats.tflite.operators import is_as_read
 from jgraph.ir import Graph
+from jgraph.passes.constant_codes import transpose_codes
 from jgraph.passes.gates import lower_gates
+from jgraph.passes.nested import fits_examples
 from jgraph.passes.standard_formats import to_standard_formats
 from jgraph.targets import Kernel
 
@@ -26,7 +28,7 @@ def passes(kernels: Mapping[str, Kernel], micro: bool) -> tuple[Pass, ...]:
         codes.to_signed_codes,
         codes.cast_as_dequantize,
         dynamic.round_block_scales,
-        codes.transpose_stored_weights,
+        transpose_codes,
         codes.requantize_tables,
         functools.partial(lower_gates, kernels=kernels),
         functools.partial(dynamic.use_hybrid_kernels, kernels=kernels),
@@ -44,7 +46,7 @@ def _everywhere(rewrite: Pass) -> Pass:
     """A rewrite that reaches into subgraphs, and leaves alone the operators that were read from a quantized file."""
 
     def apply(graph: Graph) -> Graph:
-        if is_as_read(graph) or not _is_typed(graph):
+        if is_as_read(graph) or not fits_examples(graph):
             return graph
         nodes = [
             replace(node, op=node.op.with_subgraphs([*map(apply, node.op.subgraphs)])) if node.op.subgraphs else node
@@ -53,8 +55,3 @@ def _everywhere(rewrite: Pass) -> Pass:
         return rewrite(replace(graph, nodes=tuple(nodes)))
 
     return apply
-
-
-def _is_typed(graph: Graph) -> bool:
-    """A branch that does not fit the example shapes has no descriptors, and never reaches a file."""
-    return all(name in graph.descriptors for node in graph.nodes for name in node.outputs)

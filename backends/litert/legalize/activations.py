@@ -8,11 +8,12 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.backends.litert.kernels import as_convolution
-from jgraph.backends.litert.legalize.codes import Grid, input_grid, on_grid, output_grid, rewrite_where
+from jgraph.backends.litert.legalize.codes import Grid, input_grid, on_grid, output_grid
 from jgraph.formats.tflite.operators import fused_nodes
 from jgraph.formats.tflite.writing.windows import is_native_average_pool, pool_fault
 from jgraph.ir import Graph, GraphBuilder, Node
 from jgraph.ir.range_rules import Clamped
+from jgraph.passes.rewrite import rewrite_where
 from jgraph.targets import Kernel
 
 CODE_TYPES = ("int8", "int16")

@@ -1,6 +1,5 @@
 """Rewrites of how codes are stored and moved, and the helpers that all of legalization's rules share."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +11,9 @@ from jgraph.ir import Graph, GraphBuilder, Node
 from jgraph.ir.evaluator import fold
 from jgraph.ir.range_rules import SameAsInput
 from jgraph.numerics import Format
-from jgraph.passes.rewrite import Rule, rewrite
+from jgraph.passes.constant_codes import constant_value
+from jgraph.passes.rewrite import rewrite_where
+from jgraph.targets.fusion import constant_dequantizer
 
 _SIGNED_TYPES = {"uint2": "int4", "int2": "int4", "uint4": "int4", "uint8": "int8", "uint16": "int16"}
 
@@ -58,22 +59,6 @@ def on_grid(builder: GraphBuilder, owner: str, x: str | float, grid: Grid, outpu
     return builder.add_step(owner, ops.Dequantize(), codes, scale, zero_point, output=output)
 
 
-def constant_value(graph: Graph | GraphBuilder, tensor: str) -> np.ndarray | None:
-    """The values of a constant, or of the Dequantize of one; otherwise None."""
-    source = stored_weight(graph, tensor)
-    if source:
-        return fold(source.op, [graph.constants[name] for name in source.inputs])[0]
-    return graph.constants.get(tensor)
-
-
-def stored_weight(graph: Graph | GraphBuilder, tensor: str) -> Node | None:
-    """The Dequantize that writes a tensor from constants, if one does."""
-    source = graph.producer(tensor)
-    if source and isinstance(source.op, ops.Dequantize) and all(name in graph.constants for name in source.inputs):
-        return source
-    return None
-
-
 def input_grid(graph: Graph | GraphBuilder, tensor: str) -> Grid | None:
     """The grid of the Dequantize that writes a tensor, if one does."""
     source = graph.producer(tensor)
@@ -84,14 +69,6 @@ def output_grid(graph: Graph, tensor: str) -> Grid | None:
     """The grid of the Quantize that alone reads a tensor, if one does."""
     reader = graph.sole_consumer(tensor)
     return Grid.of(graph, reader) if reader and isinstance(reader.op, ops.Quantize) else None
-
-
-def rewrite_where(graph: Graph, matches: Callable[[Node], object], rule: Rule) -> Graph:
-    """Applies a rule to the nodes that match. If none does, the graph is not even copied."""
-    matched = {node.name for node in graph.nodes if matches(node)}
-    if not matched:
-        return graph
-    return rewrite(graph, lambda builder, node: node.name in matched and rule(builder, node))
 
 
 def split_fake_quant(graph: Graph) -> Graph:
@@ -130,7 +107,7 @@ def to_signed_codes(graph: Graph) -> Graph:
         if not isinstance(node.op, ops.Quantize | ops.Dequantize) or node.inputs[2] not in graph.constants:
             return False
         zero_point = graph.constants[node.inputs[2]]
-        if stored_weight(graph, node.output):
+        if constant_dequantizer(graph, node.output):
             return zero_point.dtype.name in _SIGNED_TYPES
         # Only codes that go straight from a Quantize to Dequantizes can change their type unnoticed.
         codes = node.output if isinstance(node.op, ops.Quantize) else node.inputs[0]
@@ -143,7 +120,7 @@ def to_signed_codes(graph: Graph) -> Graph:
         x, scale, zero_point = (graph.constants.get(name, name) for name in node.inputs)
         assert isinstance(zero_point, np.ndarray)
         grid = Grid.of(graph, node)
-        if grid and zero_point.itemsize == 2 and not stored_weight(graph, node.output):
+        if grid and zero_point.itemsize == 2 and not constant_dequantizer(graph, node.output):
             scale = np.array(Grid.covering(*grid.range, "int16").scale, np.float32)
             zero_point = np.zeros((), np.int16)
         else:
@@ -159,24 +136,6 @@ def _signed(codes: np.ndarray) -> np.ndarray:
     return np.asarray(codes.astype(np.int32) - int(low + high + 1) // 2).astype(_SIGNED_TYPES[codes.dtype.name])
 
 
-def transpose_stored_weights(graph: Graph) -> Graph:
-    """Transposes a weight's codes in place of its values, so that a layer can share an embedding's codes."""
-
-    def transpose(builder: GraphBuilder, node: Node) -> Node:
-        source = stored_weight(graph, node.inputs[0])
-        assert source and isinstance(source.op, ops.Dequantize) and isinstance(node.op, ops.Transpose)
-        permutation = [axis % len(node.op.perm) for axis in node.op.perm]
-        codes, *parameters = (graph.constants[name] for name in source.inputs)
-        parameters = [each.transpose(permutation) if source.op.block_size else each for each in parameters]
-        op = replace(source.op, axis=permutation.index(source.op.axis % codes.ndim))
-        return builder.add_node(op, codes.transpose(permutation), *parameters, name=node.name, outputs=node.outputs)
-
-    def matches(node: Node) -> bool:
-        return isinstance(node.op, ops.Transpose) and stored_weight(graph, node.inputs[0]) is not None
-
-    return rewrite_where(graph, matches, transpose)
-
-
 def requantize_tables(graph: Graph) -> Graph:
     """Stores an embedding on the grid that its rows are quantized to, so that a lookup only copies codes."""
 
@@ -184,7 +143,7 @@ def requantize_tables(graph: Graph) -> Graph:
         if not isinstance(node.op, ops.Gather) or not (grid := output_grid(graph, node.output)):
             return False
         table = node.inputs[0]
-        source = stored_weight(graph, table)
+        source = constant_dequantizer(graph, table)
         if source and graph.descriptors[source.inputs[0]].dtype.name == "int4":
             return False  # It would double in size.
         is_constant = source is not None or table in graph.constants
@@ -202,7 +161,7 @@ def move_codes(graph: Graph) -> Graph:
     """Puts the results of an op that only moves values back on its input's grid, so that it runs on the codes."""
 
     def matches(node: Node) -> bool:
-        if not isinstance(node.op, (*MOVERS, ops.Identity, ops.Resize)) or stored_weight(graph, node.inputs[0]):
+        if not isinstance(node.op, (*MOVERS, ops.Identity, ops.Resize)) or constant_dequantizer(graph, node.inputs[0]):
             return False
         filler = constant_value(graph, node.inputs[2]) if node.input(2) else np.zeros(())
         pads_with_zero = isinstance(node.op, ops.Pad) and filler is not None and not filler.any()
@@ -231,7 +190,7 @@ def move_codes(graph: Graph) -> Graph:
 
 def dequantize_float_weights(graph: Graph) -> Graph:
     """Stores as floats the weights that a float operator reads. tflite-micro's DEQUANTIZE ignores channels' scales."""
-    alone = {operator.node.name for operator in operators(graph) if stored_weight(graph, operator.node.output)}
+    alone = {operator.node.name for operator in operators(graph) if constant_dequantizer(graph, operator.node.output)}
 
     def dequantize(builder: GraphBuilder, node: Node) -> str:
         value = constant_value(graph, node.output)

@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from jgraph import ops
-from jgraph.backends.litert.legalize.codes import input_grid, rewrite_where, stored_weight
+from jgraph.backends.litert.legalize.codes import input_grid
 from jgraph.backends.litert.legalize.groups import weight_format
 from jgraph.formats.tflite.operators import LAYERS, is_fully_connected
 from jgraph.ir import Graph, GraphBuilder, Node
 from jgraph.ops.quantization import DynamicFakeQuant
+from jgraph.passes.rewrite import rewrite_where
 from jgraph.targets import DYNAMIC, Kernel
+from jgraph.targets.fusion import constant_dequantizer
 
 # The kernel for weights in blocks takes int4 codes, in whole blocks of a multiple of this length.
 BLOCK_MULTIPLE = 32
@@ -74,7 +76,7 @@ def round_block_scales(graph: Graph) -> Graph:
 
 
 def _fits_block_kernel(graph: Graph, weight: str) -> bool:
-    source = stored_weight(graph, weight)
+    source = constant_dequantizer(graph, weight)
     if not source or not isinstance(source.op, ops.Dequantize) or not source.op.block_size:
         return False
     codes, scale, zero_point = (graph.constants[name] for name in source.inputs)
@@ -86,7 +88,7 @@ def _fits_block_kernel(graph: Graph, weight: str) -> bool:
 
 def _with_channel_scales(builder: GraphBuilder, node: Node) -> str:
     """A layer's weight. One scale is repeated for each channel, since XNNPACK's hybrid kernels need that."""
-    source = stored_weight(builder, node.inputs[1])
+    source = constant_dequantizer(builder, node.inputs[1])
     assert source and isinstance(source.op, ops.Dequantize)
     codes, scale, zero_point = (builder.constants[name] for name in source.inputs)
     if scale.size > 1:

@@ -13,11 +13,9 @@ from jgraph import ops
 from jgraph.backends.litert.kernels import INT8_OR_INT16
 from jgraph.backends.litert.legalize.codes import (
     Grid,
-    constant_value,
     input_grid,
     on_grid,
     output_grid,
-    stored_weight,
 )
 from jgraph.formats.tflite.operators import (
     ARITHMETIC,
@@ -30,8 +28,10 @@ from jgraph.formats.tflite.operators import (
 from jgraph.formats.tflite.writing.windows import is_native_average_pool, pool_fault
 from jgraph.ir import Graph, GraphBuilder, Node
 from jgraph.numerics.arrays import is_float
+from jgraph.passes.constant_codes import constant_value
 from jgraph.passes.rewrite import rewrite
 from jgraph.targets import Fixed, Kernel, SameAsInput, SameAsOutput
+from jgraph.targets.fusion import constant_dequantizer
 
 # An NPU holds a bias in 40 bits.
 LARGEST_BIAS = {"int32": 2**31 - 1, "int64": 2**39 - 1}
@@ -86,7 +86,7 @@ def fit_to_kernels(graph: Graph, kernels: Mapping[str, Kernel], integer_only: bo
 
 def weight_format(graph: Graph, node: Node) -> tuple[str, str] | None:
     """The type and granularity of a layer's weight; None unless it is symmetric codes whose scales suit a kernel."""
-    source = stored_weight(graph, node.inputs[1])
+    source = constant_dequantizer(graph, node.inputs[1])
     if not source or graph.constants[source.inputs[2]].any():
         return None
     assert isinstance(source.op, ops.Dequantize)
@@ -123,7 +123,7 @@ def _find_group(graph: Graph, node: Node) -> _Group | None:
 
 
 def _is_constant(graph: Graph, tensor: str) -> bool:
-    return tensor in graph.constants or stored_weight(graph, tensor) is not None
+    return tensor in graph.constants or constant_dequantizer(graph, tensor) is not None
 
 
 class _Fitter:
@@ -181,7 +181,7 @@ class _Fitter:
 
     def _layer_fits(self, kernel: Kernel) -> bool:
         graph, group = self.graph, self.group
-        found, weight = weight_format(graph, group.node), stored_weight(graph, group.operands[1])
+        found, weight = weight_format(graph, group.node), constant_dequantizer(graph, group.operands[1])
         if not found or not weight or not kernel.signature(self.dtype, *found):
             return False
         if not all(_is_constant(graph, name) for name in group.operands[2:]):
@@ -220,11 +220,11 @@ class _Fitter:
 
     def _bias(self, operands: list[str]) -> str:
         """The bias as codes at the product of the input's scale and the weight's."""
-        x, weight = input_grid(self.builder, operands[0]), stored_weight(self.builder, operands[1])
+        x, weight = input_grid(self.builder, operands[0]), constant_dequantizer(self.builder, operands[1])
         assert x and weight
         scale = np.float32(x.scale) * self.builder.constants[weight.inputs[1]].astype(np.float32).ravel()
         dtype = "int64" if self.dtype == "int16" else "int32"
-        if stored := stored_weight(self.graph, operands[2]):
+        if stored := constant_dequantizer(self.graph, operands[2]):
             codes, own_scale, zero_point = (self.graph.constants[name] for name in stored.inputs)
             if codes.dtype == dtype and not zero_point.any() and np.array_equal(own_scale.ravel(), scale):
                 return operands[2]

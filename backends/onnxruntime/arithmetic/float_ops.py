@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import ops
-from jgraph.backends.integer.rounding import divide, fused, rounded
+from jgraph.backends.integer.rounding import divide, fused, rounded, sum_in_order
 from jgraph.backends.onnxruntime.arithmetic import floats
-from jgraph.backends.xla.convolution import shifted_slices
 from jgraph.backends.xla.kernels import MOST_TAPS, MOST_THIN_TERMS, recast
+from jgraph.backends.xla.slices import shifted_slices
 from jgraph.ir import Graph, Node, Op
 from jgraph.ir.range_rules import Measured
 from jgraph.numerics.arrays import Array, namespace
@@ -107,7 +107,7 @@ class OrderedGlobalAveragePool(ops.GlobalAveragePool):
 
     def __call__(self, x: Array) -> Array:
         positions = jnp.moveaxis(x.reshape(len(x), -1, x.shape[-1]), 1, 0)
-        mean = divide(floats.sum_in_order(positions), np.float32(len(positions)))
+        mean = divide(sum_in_order(positions, 0)[0], np.float32(len(positions)))
         return jnp.expand_dims(mean, self.spatial_axes(x.ndim))
 
 

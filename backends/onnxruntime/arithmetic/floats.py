@@ -45,11 +45,6 @@ def fused_sum(pairs: Iterable[tuple[Array, Array]]) -> Array:
     return functools.reduce(lambda total, pair: fused(pair[0], pair[1], total), rest, rounded(a * b))
 
 
-def sum_in_order(terms: Array) -> Array:
-    """The sum along the first axis, from the first term to the last."""
-    return jax.lax.scan(lambda total, term: (total + term, None), terms[0], terms[1:])[0]
-
-
 def sigmoid(x: Array) -> Array:
     xp = namespace(x)
     x = xp.clip(x, -18, 18)

@@ -16,10 +16,12 @@ from jgraph.formats.onnx.provenance import OPERATORS, QDQ, foreign_form
 from jgraph.ir import Graph, GraphBuilder, Node, Op
 from jgraph.ir.range_rules import NotQuantized
 from jgraph.numerics.arrays import Array, along
+from jgraph.passes.constant_codes import constant_value
 from jgraph.passes.rewrite import rewrite
 from jgraph.targets.fusion import (
     Fusion,
     code_bounds,
+    constant_dequantizer,
     dequantizer,
     fusions,
     is_per_tensor,
@@ -51,18 +53,14 @@ def _keeps_clamp(graph: Graph, layer: str, fusion: Fusion) -> bool:
 
 def is_folded(graph: Graph, tensor: str) -> bool:
     """Whether the runtime holds a tensor as a float constant. jgraph's export has it fold a float layer's weights."""
-    source = graph.producer(tensor)
-    if source and isinstance(source.op, ops.Dequantize) and foreign_form(graph) != QDQ:
-        return graph.constants.keys() >= {*source.inputs}
-    return tensor in graph.constants
+    return tensor in graph.constants or (foreign_form(graph) != QDQ and constant_dequantizer(graph, tensor) is not None)
 
 
 def _with_scaled_filters(graph: Graph, plan: dict[str, Fusion]) -> Graph:
     """A constant per channel that multiplies a float Conv goes into its weights, which are rounded again."""
 
     def value(tensor: str) -> np.ndarray:
-        source = graph.producer(tensor)
-        return source.op(*(graph.constants[name] for name in source.inputs)) if source else graph.constants[tensor]
+        return np.asarray(constant_value(graph, tensor))
 
     def scaled_layer(node: Node) -> Node | None:
         layer, factor = graph.producer(node.input(0)), graph.constants.get(node.input(1))

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgraph import ops
-from jgraph.backends.integer.rounding import ExactDequantize, divide, to_codes
+from jgraph.backends.integer.rounding import ExactDequantize, divide, sum_in_order, to_codes
 from jgraph.backends.integer.tables import look_up
-from jgraph.backends.onnxruntime.arithmetic.floats import sum_in_order
-from jgraph.backends.xla.convolution import shifted_slices
+from jgraph.backends.xla.slices import shifted_slices
 from jgraph.numerics.arrays import Array, divide_exactly
 
 
@@ -56,7 +55,7 @@ class CodeSoftmax(ops.Softmax):
         table = np.exp((np.arange(-255, 1) + headroom) * self.x_scale).astype(np.float32)
         x = x.astype(np.int32)
         powers = look_up(table, x - x.max(self.axis, keepdims=True) + 255)
-        total = jnp.expand_dims(sum_in_order(jnp.moveaxis(powers, self.axis, 0)), self.axis)
+        total = sum_in_order(powers, self.axis)
         whole = jnp.asarray(np.floor(np.float32(1) / np.float32(self.scale)))
         with jax.enable_x64(True):
             powers, whole, total = (value.astype(np.float64) for value in (powers, whole, total))

@@ -8,7 +8,6 @@ import numpy as np
 from jgraph import ops
 from jgraph.backends.onnxruntime.kernels import NARROW_WEIGHT_TYPES
 from jgraph.backends.onnxruntime.legalize.guards import Copy
-from jgraph.backends.onnxruntime.legalize.layers import transposed_dequantize
 from jgraph.formats.packing import pack
 from jgraph.ir import Graph, GraphBuilder, Node, Op
 from jgraph.ir.builder import Operand
@@ -40,7 +39,7 @@ def add_fusable_product(builder: GraphBuilder, node: Node, weight: Node) -> Node
         axes = tuple(range(builder.descriptors[name].ndim))
         return builder.add_step(name, ops.Transpose(axes[::-1] if flips else axes), name)
 
-    op = transposed_dequantize(weight.op) if flips else weight.op
+    op = replace(weight.op, axis=1 - weight.op.axis % 2) if flips else weight.op
     matrix = builder.add_step(node.name, op, *map(transposed, weight.inputs))
     inputs = (node.inputs[0], matrix, *node.inputs[2:])
     return builder.append(replace(node, op=ops.Gemm() if flips else node.op, inputs=inputs))

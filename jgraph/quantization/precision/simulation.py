@@ -22,6 +22,7 @@ import numpy as np
 from jgraph import backends, ops
 from jgraph.backends.xla.fusion import Store
 from jgraph.ir import Graph, Node, Op
+from jgraph.ir.graph import nested_nodes
 from jgraph.ir.range_rules import Measured
 from jgraph.ir.weights import QuantizedWeight
 from jgraph.numerics import Format
@@ -62,7 +63,7 @@ class Blend(Store):
 
 
 @dataclass(frozen=True)
-class Round(Elementwise):
+class RoundToGrid(Elementwise):
     """Fake-quant with bounds that count steps from zero, and with no gradient. It compiles to one loop."""
 
     format: Format
@@ -236,7 +237,7 @@ def _signs(first: int, count: int, sample: Array) -> Array:
 
 def _has_open_loop(graph: Graph) -> bool:
     """Whether there is a Loop, whose length may depend on the data. JAX has no backward pass for those."""
-    return any(isinstance(node.op, ops.Loop) or any(map(_has_open_loop, node.op.subgraphs)) for node in graph.nodes)
+    return any(isinstance(node.op, ops.Loop) for node in nested_nodes(graph.nodes))
 
 
 class _Builder:
@@ -294,7 +295,8 @@ class _Builder:
         format, (scale, zero_point) = self.plan.sites[name].format, self.plan.parameters(name)
         grid = [1 / scale, scale, *(np.float32(bound) - zero_point.astype(np.float32) for bound in format.bounds)]
         # All integer formats round alike, and so share their compilation.
-        rounded = self._add(Round(format if format.is_float else Format()), name, exact, *map(self._constant, grid))
+        op = RoundToGrid(format if format.is_float else Format())
+        rounded = self._add(op, name, exact, *map(self._constant, grid))
         self.rounded_by[name] = Quantizer("activation", name)
         output = name if exact != name else self._like(name)
         self.blended[name] = self.draft.write(output, Blend(), exact, rounded, self._switch(self.rounded_by[name]))

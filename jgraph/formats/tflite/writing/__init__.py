@@ -19,6 +19,7 @@ from jgraph.formats.tflite.writing.flatbuffer import serialize
 from jgraph.formats.tflite.writing.model import FlatModel
 from jgraph.formats.tflite.writing.translation import Ends, translate
 from jgraph.ir import Graph
+from jgraph.ir.graph import nested_nodes
 from jgraph.passes.simplify import simplify
 from jgraph.passes.single_precision import to_single_precision
 from jgraph.targets import target_name
@@ -82,7 +83,7 @@ def faults(graph: Graph, missing_operators: Collection[str] = ()) -> dict[str, s
 
 
 def _is_quantized(graph: Graph) -> bool:
-    return any(isinstance(n.op, ops.Dequantize) or any(map(_is_quantized, n.op.subgraphs)) for n in graph.nodes)
+    return any(isinstance(node.op, ops.Dequantize) for node in nested_nodes(graph.nodes))
 
 
 def _examples(graph: Graph) -> Shapes:
