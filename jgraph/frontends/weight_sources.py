@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from jgraph import ops
+from jgraph.formats.attributes import make_op
 from jgraph.ir import Graph, Node, Op
 from jgraph.ir.evaluator import fold
 from jgraph.ir.range_rules import SameAsInput
@@ -71,12 +72,13 @@ def evaluate(expression: Expression, weights: Mapping[str, np.ndarray]) -> Any:
         return expression and weights[expression]
     if "value" in expression:
         return np.array(expression["value"], expression["dtype"])
-    return fold(make_op(expression), [evaluate(each, weights) for each in expression["inputs"]])[expression["output"]]
+    return fold(described_op(expression), [evaluate(each, weights) for each in expression["inputs"]])[
+        expression["output"]
+    ]
 
 
-def make_op(description: Mapping[str, Any]) -> Op:
-    attributes = description["attributes"].items()
-    return getattr(ops, description["op"])(**{key: tuple(x) if isinstance(x, list) else x for key, x in attributes})
+def described_op(description: Mapping[str, Any]) -> Op:
+    return make_op(getattr(ops, description["op"]), description["attributes"])
 
 
 def weights_in(expression: Expression) -> set[str]:
@@ -90,7 +92,7 @@ def only_moves(expression: Expression) -> bool:
     """Whether each of an expression's values is one of a weight's values."""
     if expression is None or isinstance(expression, str) or "value" in expression:
         return isinstance(expression, str)
-    op = make_op(expression)
+    op = described_op(expression)
     moved = expression["inputs"] if isinstance(op, ops.Concat) else expression["inputs"][:1]
     return (isinstance(op, ops.Concat | ops.Gather) or isinstance(op.ranges, SameAsInput)) and all(
         map(only_moves, moved)

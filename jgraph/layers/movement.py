@@ -9,8 +9,7 @@ import numpy as np
 from jgraph import ops
 from jgraph.frontends.layer import Layer, LayerContext, parse_layout
 from jgraph.layers.windows import Sizes, padding_pairs
-
-NO_END = np.iinfo(np.int64).max
+from jgraph.ops.movement import NO_END
 
 
 @dataclass(eq=False)

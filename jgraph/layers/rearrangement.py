@@ -8,7 +8,8 @@ import numpy as np
 from jgraph import ops
 from jgraph.frontends.layer import Layer, LayerContext
 from jgraph.ir import Op
-from jgraph.layers.movement import NO_END, pad_amounts
+from jgraph.layers.movement import pad_amounts
+from jgraph.ops.movement import NO_END
 
 
 @dataclass(eq=False)

@@ -13,6 +13,9 @@ from jgraph.ir.range_rules import SameAsInput, UnionOfInputs
 from jgraph.numerics.arrays import Array, namespace
 from jgraph.ops.base import check_length, check_same_dtype
 
+# The end of a Slice that runs to the end of its axis, however long that is.
+NO_END = np.iinfo(np.int64).max
+
 
 @dataclass(frozen=True)
 class Reshaping(Op):

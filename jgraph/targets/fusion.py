@@ -226,8 +226,7 @@ def _weight(graph: Graph, node: Node, activations: str, target: Target) -> Node:
 
 def _integer_bias(graph: Graph, node: Node, inputs: list[Node], target: Target) -> Node | None:
     """The Dequantize of a layer's bias, if its codes can be added to the integer sums as they are."""
-    source = graph.producer(node.input(2))
-    if source is None or not isinstance(source.op, ops.Dequantize) or not graph.constants.keys() >= {*source.inputs}:
+    if (source := constant_dequantizer(graph, node.input(2))) is None:
         return None
     codes, scale, zero_point = (graph.constants[name] for name in source.inputs)
     x_scale, weight_scale = (graph.constants[each.inputs[1]].reshape(-1) for each in inputs)

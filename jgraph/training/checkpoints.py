@@ -17,8 +17,8 @@ from jgraph.frontends.keras_access import is_keras
 from jgraph.frontends.weight_sources import (
     Expression,
     NodeSource,
+    described_op,
     evaluate,
-    make_op,
     only_moves,
     read_sources,
     weights_in,
@@ -107,7 +107,7 @@ def _restore(graph: Graph, node: Node, chain: list[NodeSource], weights: Weights
 def _restore_bias(graph: Graph, node: Node, chain: list[NodeSource], bias: np.ndarray, weights: Weights) -> None:
     shifts = [chain[0].inputs[2]] if len(chain[0].inputs) > 2 else []
     for source in chain[1:]:
-        kind = type(make_op(source.op or {}))
+        kind = type(described_op(source.op or {}))
         shifts += source.inputs[2:3] if kind is ops.BatchNormalization else source.inputs if kind is ops.Add else []
     shifts = [each for each in shifts if only_moves(each) and evaluate(each, weights).size == bias.size]
     if not shifts:
@@ -132,7 +132,7 @@ def _folded(
         if source.inputs.count(None) > 1:
             raise GraphError(f"a constant that was folded into {layer.name!r} is none of the model's weights.")
         inputs = [x if each is None else evaluate(each, weights).astype(np.float64) for each in source.inputs]
-        x = fold(make_op(source.op or {}), inputs)[0]
+        x = fold(described_op(source.op or {}), inputs)[0]
     return x.ravel()
 
 

@@ -9,7 +9,7 @@ from jgraph.errors import UnsupportedError
 from jgraph.formats.onnx.opsets import USUAL_OPSET, ir_version_for
 from jgraph.formats.onnx.ordering import all_nodes, domain_of, subgraphs
 from jgraph.formats.onnx.tensors import value_info
-from jgraph.ir import GraphBuilder
+from jgraph.ir import Graph, GraphBuilder
 
 
 def foreign_op(
@@ -35,7 +35,7 @@ def foreign_op(
     graph = helper.make_graph(
         [node],
         "carried",
-        [helper.make_value_info(name, _type_of(builder, tensor)) for name, tensor in inputs.items()],
+        [helper.make_value_info(name, type_of(builder, tensor)) for name, tensor in inputs.items()],
         [helper.make_value_info(name, declared.get(name, TypeProto())) for name in node.output if name],
         list(texts),
     )
@@ -49,23 +49,24 @@ def foreign_op(
     # What is no tensor has no descriptor that could say its type, so the model must.
     inferred = ops.Foreign.of(model).inferred_types([builder.examples[tensor] for tensor in inputs.values()])
     for output, kind in zip(model.graph.output, inferred):
-        if not output.type.WhichOneof("value") and is_container(kind):
+        if not output.type.WhichOneof("value") and _is_container(kind):
             output.type.CopyFrom(kind)
     return ops.Foreign.of(model)
 
 
-def is_container(kind: TypeProto) -> bool:
+def _is_container(kind: TypeProto) -> bool:
     """Whether a type is a sequence, a map or an optional."""
     return kind.WhichOneof("value") not in ("tensor_type", None)
 
 
-def _type_of(builder: GraphBuilder, tensor: str) -> TypeProto:
-    source = builder.producer(tensor)
+def type_of(graph: Graph | GraphBuilder, tensor: str) -> TypeProto:
+    """A tensor's type in ONNX. Only the carried node that writes a sequence or a map knows its type."""
+    source = graph.producer(tensor)
     if source and isinstance(source.op, ops.Foreign):
         kind = source.op.to_model().graph.output[source.outputs.index(tensor)].type
-        if is_container(kind):
+        if _is_container(kind):
             return kind
-    return value_info(tensor, builder.descriptors[tensor]).type
+    return value_info(tensor, graph.descriptors[tensor]).type
 
 
 def _tensors(nodes: Sequence[NodeProto]) -> Iterator[TensorProto]:

@@ -46,6 +46,11 @@ def to_array(tensor: TensorProto, model_path: Path | None, data: np.ndarray | No
     return value
 
 
+def integers(values: object) -> np.ndarray:
+    """An int64 constant, as ONNX takes its sizes, axes and indices."""
+    return np.array(values, np.int64)
+
+
 def declared_dims(value: ValueInfoProto) -> tuple[int | str, ...] | None:
     """The sizes that a model states, with a name for each that may vary. None if it states not even the rank."""
     if not value.type.tensor_type.HasField("shape"):

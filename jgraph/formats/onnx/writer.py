@@ -4,19 +4,19 @@ from collections.abc import Iterator, Mapping
 from numbers import Integral
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto, helper
+from onnx import ModelProto, helper
 
-from jgraph import ops
 from jgraph.errors import UnsupportedError
 from jgraph.formats.files import PathLike, user_path
 from jgraph.formats.onnx import opsets, storage
-from jgraph.formats.onnx.carrying import is_container
+from jgraph.formats.onnx.carrying import type_of
 from jgraph.formats.onnx.defaults import listed_weights
 from jgraph.formats.onnx.emitter import Export, OnnxEmitter
 from jgraph.formats.onnx.properties import PRODUCER, set_properties, source_opset
 from jgraph.formats.onnx.tensors import fill, value_info
 from jgraph.formats.onnx.writers import can_write, write_node
-from jgraph.ir import Graph, Node
+from jgraph.ir import Graph
+from jgraph.ir.graph import nested_nodes
 from jgraph.passes.layout import to_layout
 from jgraph.targets import Target, target_for_file
 
@@ -71,16 +71,18 @@ def _export(
     for name in listed_weights(source):
         if name in emitter.arrays and emitter.arrays[name] is source.constants.get(name):
             model.graph.input.append(value_info(name, source.descriptors[name]))
-    model.graph.output.extend(_output_info(graph, name) for name in dict.fromkeys(graph.outputs))
+    model.graph.output.extend(
+        helper.make_value_info(name, type_of(graph, name)) for name in dict.fromkeys(graph.outputs)
+    )
     set_properties(model, source)
     return model, emitter.arrays
 
 
 def _legalized(graph: Graph, target: Target) -> Graph:
-    if any(getattr(node.op, "layout", None) == "channels_last" for node in _all_nodes(graph)):
+    if any(getattr(node.op, "layout", None) == "channels_last" for node in nested_nodes(graph.nodes)):
         graph = to_layout(graph, "channels_first")
     graph = target.legalized(graph)
-    refused = {node.op.name: node for node in reversed(_all_nodes(graph)) if not can_write(node.op)}
+    refused = {node.op.name: node for node in reversed([*nested_nodes(graph.nodes)]) if not can_write(node.op)}
     if refused:
         listed = ", ".join(map(str, reversed(refused.values())))
         raise UnsupportedError(f"ONNX has no form for {listed}. Save it as .safetensors, or cut the graph before.")
@@ -105,19 +107,6 @@ def _emit(graph: Graph, chosen: int | None, source: int, has_report: bool) -> On
     if chosen is not None and opset != chosen:
         raise UnsupportedError(f"the graph needs opset {opset} for {cause}, so it cannot be written in opset {chosen}.")
     return emitter
-
-
-def _output_info(graph: Graph, name: str) -> ValueInfoProto:
-    node = graph.producer(name)
-    if node and isinstance(node.op, ops.Foreign):
-        kind = node.op.to_model().graph.output[node.outputs.index(name)].type
-        if is_container(kind):
-            return helper.make_value_info(name, kind)
-    return value_info(name, graph.descriptors[name])
-
-
-def _all_nodes(graph: Graph) -> list[Node]:
-    return [node for part in _with_subgraphs(graph) for node in part.nodes]
 
 
 def _with_subgraphs(graph: Graph) -> Iterator[Graph]:

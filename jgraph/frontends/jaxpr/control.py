@@ -14,6 +14,7 @@ from jgraph.frontends.jaxpr.emitter import Emitter, NoOpError, Value
 from jgraph.frontends.jaxpr.movement import stack
 from jgraph.frontends.jaxpr.sizes import Shape
 from jgraph.ir import Graph
+from jgraph.ir.pruning import leading_to
 from jgraph.passes.recover.matcher import Origin
 
 # A scan is unrolled, so that its activations can be quantized, if that takes no more nodes than this.
@@ -119,22 +120,20 @@ def _cut(e: Emitter, start: int, inputs: list[Any], outputs: list[Any]) -> tuple
     """The graph of the nodes from `start` on that depend on the inputs, and the tensors that it captures."""
     builder = e.builder
     ends = [builder.add(ops.Identity(), e.full(x)) for x in outputs if x]
-    own, nodes = [x.name for x in inputs if x], []
-    inside, needed = {*own, *ends}, set(ends)
+    own = [x.name for x in inputs if x]
+    inside = {*own, *ends}
     for node in builder.nodes[start:]:
         if not inside.isdisjoint(node.inputs):
             inside.update(node.outputs)
-    for node in reversed(builder.nodes[start:]):
-        if node.output in inside and not needed.isdisjoint(node.outputs):
-            nodes.append(node)
-            needed.update(node.inputs, node.outputs)
+    nodes = leading_to([node for node in builder.nodes[start:] if node.output in inside], ends)
+    needed = {name for node in nodes for name in (*node.inputs, *node.outputs)}
     outside = sorted(needed - inside - {""})
     constants = {
         name: builder.constants[name] for name in outside if name in builder.constants and name not in e.weights
     }
     captured = [name for name in outside if name not in constants]
     descriptors = {name: builder.descriptors[name] for name in (*own, *sorted(needed - {""}))}
-    return Graph("body", (*own, *captured), tuple(ends), tuple(nodes[::-1]), constants, descriptors), captured
+    return Graph("body", (*own, *captured), tuple(ends), tuple(nodes), constants, descriptors), captured
 
 
 PRIMITIVES = {"cond": cond, "scan": scan, "while": while_loop}

@@ -16,9 +16,9 @@ from jgraph.ir.builder import Operand
 from jgraph.ir.evaluator import evaluate, fold
 from jgraph.ir.inference import LARGEST_TRACKED_VALUE
 from jgraph.numerics.arrays import is_float
+from jgraph.ops.movement import NO_END
 from jgraph.passes.recover.matcher import Matcher, Origin
 
-NO_END = np.iinfo(np.int64).max
 _SIZE_OPS = {"add": ops.Add(), "sub": ops.Sub(), "mul": ops.Mul(), "mod": ops.Mod(), "max": ops.Max(), "min": ops.Min()}
 
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.errors import ShapeError
-from jgraph.frontends.jaxpr.emitter import NO_END, Emitter, Value
+from jgraph.frontends.jaxpr.emitter import Emitter, Value
 from jgraph.frontends.jaxpr.sizes import Shape, Size, concrete
+from jgraph.ops.movement import NO_END
 
 # These steer gradients, compilation or placement, and leave values alone.
 TRANSPARENT = ("copy", "device_put", "name", "optimization_barrier", "reshard", "sharding_constraint", "stop_gradient")

@@ -4,8 +4,9 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from jgraph import ops
-from jgraph.formats.onnx.readers.table import integers, reads
+from jgraph.formats.onnx.readers.table import reads
 from jgraph.formats.onnx.scope import OnnxNode, Step
+from jgraph.formats.onnx.tensors import integers
 
 ML = "ai.onnx.ml."
 _NORMS = {"MAX": ops.ReduceMax, "L1": ops.ReduceL1, "L2": ops.ReduceL2}

@@ -8,10 +8,11 @@ from jgraph import ops
 from jgraph.formats.attributes import attribute_types, make_op
 from jgraph.formats.onnx.readers.layers import read_gemm
 from jgraph.formats.onnx.readers.quantized import MS
-from jgraph.formats.onnx.readers.table import integers, like_input, reads
+from jgraph.formats.onnx.readers.table import like_input, reads
 from jgraph.formats.onnx.scope import OnnxNode, Step
+from jgraph.formats.onnx.tensors import integers
+from jgraph.ops.movement import NO_END
 
-_TO_THE_END = np.iinfo(np.int64).max
 _FUSED_ACTIVATIONS = (
     "Clip",
     "Elu",
@@ -41,7 +42,7 @@ def _image_scaler(n: OnnxNode) -> None:
 def _crop(n: OnnxNode) -> None:
     left, top, right, bottom = n.take("border")
     size = n.take("scale")
-    ends = [top + size[0], left + size[1]] if size else [-bottom or _TO_THE_END, -right or _TO_THE_END]
+    ends = [top + size[0], left + size[1]] if size else [-bottom or NO_END, -right or NO_END]
     n.finish(ops.Slice(), n.inputs[0], integers([top, left]), integers(ends), integers([2, 3]))
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from jgraph import ops
-from jgraph.formats.onnx.readers.table import READERS, integers, like_input, read_as_function, reads
+from jgraph.formats.onnx.readers.table import READERS, like_input, read_as_function, reads
 from jgraph.formats.onnx.scope import OnnxNode, Step
+from jgraph.formats.onnx.tensors import integers
 from jgraph.ir.builder import Operand
 
 

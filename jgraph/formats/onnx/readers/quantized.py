@@ -7,9 +7,9 @@ from onnx import TensorProto
 
 from jgraph import ops
 from jgraph.formats.onnx.readers.layers import softmax_steps
-from jgraph.formats.onnx.readers.table import integers, reads
+from jgraph.formats.onnx.readers.table import reads
 from jgraph.formats.onnx.scope import OnnxNode, Step
-from jgraph.formats.onnx.tensors import to_dtype
+from jgraph.formats.onnx.tensors import integers, to_dtype
 from jgraph.formats.packing import unpack
 from jgraph.ir.builder import Operand
 

@@ -4,8 +4,9 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.formats import limits
-from jgraph.formats.onnx.readers.table import integers, reads
+from jgraph.formats.onnx.readers.table import reads
 from jgraph.formats.onnx.scope import OnnxNode
+from jgraph.formats.onnx.tensors import integers
 
 
 @reads("SequenceConstruct", "SequenceEmpty")

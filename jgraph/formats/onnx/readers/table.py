@@ -72,10 +72,6 @@ def reads(*names: str) -> Callable[[Reader], Reader]:
     return register
 
 
-def integers(values: object) -> np.ndarray:
-    return np.array(values, np.int64)
-
-
 def like_input(n: OnnxNode, value: object) -> np.ndarray:
     """A constant of the first input's dtype."""
     return np.array(value, n.descriptor(0).dtype)

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 
 from jgraph import ops
-from jgraph.formats.onnx.readers.table import integers, like_input, reads
+from jgraph.formats.onnx.readers.table import like_input, reads
 from jgraph.formats.onnx.scope import OnnxNode, Step
-from jgraph.formats.onnx.tensors import to_dtype
+from jgraph.formats.onnx.tensors import integers, to_dtype
 from jgraph.numerics.arrays import is_float
 
 

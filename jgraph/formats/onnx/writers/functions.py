@@ -11,8 +11,10 @@ from onnx import TensorProto, helper
 
 from jgraph import ops
 from jgraph.formats.onnx.emitter import OnnxEmitter
-from jgraph.formats.onnx.writers.table import integers, write_regular, writes
+from jgraph.formats.onnx.tensors import integers
+from jgraph.formats.onnx.writers.table import write_regular, writes
 from jgraph.ir import Node
+from jgraph.ops.movement import NO_END
 
 
 @writes(ops.Silu)
@@ -66,7 +68,7 @@ def _shape(e: OnnxEmitter, node: Node, op: ops.Shape) -> None:
     if op == ops.Shape() or e.has_op("Shape", since=15):
         write_regular(e, node, op)
     else:
-        end = np.iinfo(np.int64).max if op.end is None else op.end
+        end = NO_END if op.end is None else op.end
         e.finish(node, "Slice", e.add(node, "Shape", *node.inputs), integers([op.start]), integers([end]))
 
 

@@ -9,7 +9,8 @@ from jgraph import ops
 from jgraph.errors import UnsupportedError
 from jgraph.formats.attributes import changed_attributes
 from jgraph.formats.onnx.emitter import OnnxEmitter
-from jgraph.formats.onnx.writers.table import ONNX_NAMES, integers, write_regular, writes
+from jgraph.formats.onnx.tensors import integers
+from jgraph.formats.onnx.writers.table import ONNX_NAMES, write_regular, writes
 from jgraph.ir import Descriptor, Node
 from jgraph.numerics.arrays import is_float
 from jgraph.ops.pooling import Pool

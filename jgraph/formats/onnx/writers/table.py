@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnx
 
 from jgraph import ops
@@ -52,10 +51,6 @@ def writes(*op_types: type[Op]) -> Callable[[Writer], Writer]:
         return writer
 
     return register
-
-
-def integers(values: object) -> np.ndarray:
-    return np.array(values, np.int64)
 
 
 def with_all_outputs(e: OnnxEmitter, node: Node, count: int) -> Node:

@@ -6,7 +6,8 @@ from onnx import TensorProto, helper
 from jgraph import ops
 from jgraph.formats.onnx.emitter import OnnxEmitter
 from jgraph.formats.onnx.opsets import DTYPE_OPSETS
-from jgraph.formats.onnx.writers.table import integers, with_all_outputs, write_regular, writes
+from jgraph.formats.onnx.tensors import integers
+from jgraph.formats.onnx.writers.table import with_all_outputs, write_regular, writes
 from jgraph.ir import Node
 from jgraph.ir.builder import Operand
 from jgraph.numerics.arrays import is_float

@@ -7,8 +7,7 @@ from jgraph.formats.tflite.readers.table import reads
 from jgraph.formats.tflite.schema import enum_name
 from jgraph.formats.tflite.scope import Source
 from jgraph.ir.builder import Operand
-
-_UNBOUNDED = np.iinfo(np.int64).max
+from jgraph.ops.movement import NO_END
 
 
 @reads("RESHAPE")
@@ -98,7 +97,7 @@ def _slice(n: Source) -> None:
     """A size of -1 runs to the end."""
     starts, sizes = n.indices(1), n.indices(2)
     to_end = n.add(ops.Less(), sizes, np.array(0))
-    ends = n.add(ops.Where(), to_end, np.array(_UNBOUNDED), n.add(ops.Add(), starts, sizes))
+    ends = n.add(ops.Where(), to_end, np.array(NO_END), n.add(ops.Add(), starts, sizes))
     _finish_slice(n, n.moved(0), starts, ends, np.ones(len(n.tensor(0).shape), np.int64))
 
 
@@ -123,9 +122,9 @@ def _strided_slice(n: Source) -> None:
     if n.option("offset", False):
         ends = n.add(ops.Add(), given, ends)
     starts = n.add(ops.Where(), open_start | is_whole, np.where(steps > 0, 0, -1), given)
-    ends = n.add(ops.Where(), open_end | is_whole, np.where(steps > 0, _UNBOUNDED, -_UNBOUNDED), ends)
+    ends = n.add(ops.Where(), open_end | is_whole, np.where(steps > 0, NO_END, -NO_END), ends)
     is_last = n.add(ops.Equal(), starts, np.array(-1))
-    following = n.add(ops.Where(), is_last, np.array(_UNBOUNDED), n.add(ops.Add(), starts, np.array(1)))
+    following = n.add(ops.Where(), is_last, np.array(NO_END), n.add(ops.Add(), starts, np.array(1)))
     ends = n.add(ops.Where(), is_integer, following, ends)
 
     x = n.moved(0)
@@ -149,7 +148,7 @@ def _finish_slice(
     changes = np.ones(len(steps), bool) if ignored is None else ~ignored
     first, last = (n.builder.constants.get(each) if isinstance(each, str) else each for each in (starts, ends))
     if first is not None and last is not None:
-        changes &= (first != 0) | (last != _UNBOUNDED) | (steps != 1)
+        changes &= (first != 0) | (last != NO_END) | (steps != 1)
     kept = np.flatnonzero(changes)
     if not kept.size and not dropped:
         n.finish(ops.Reshape(), x, np.zeros(len(n.result.shape), np.int64))
@@ -165,7 +164,7 @@ def _finish_slice(
 def _reverse(n: Source) -> None:
     axes = np.array(n.axes(1))
     backward = np.full(len(axes), -1)
-    n.finish(ops.Slice(), n.moved(0), backward, backward * _UNBOUNDED, axes, backward)
+    n.finish(ops.Slice(), n.moved(0), backward, backward * NO_END, axes, backward)
 
 
 @reads("PAD", "PADV2", "MIRROR_PAD")
@@ -184,7 +183,7 @@ def _symmetric_pad(n: Source) -> None:
     x = n.moved(0)
     padded = [(axis, widths) for axis, widths in enumerate(n.constant(1)) if any(widths)] or [(0, (0, 0))]
     for count, (axis, (before, after)) in enumerate(padded, 1):
-        head = (np.array([bound]) for bound in (before - 1, -_UNBOUNDED, axis, -1))
+        head = (np.array([bound]) for bound in (before - 1, -NO_END, axis, -1))
         tail = (np.array([bound]) for bound in (-1, -after - 1, axis, -1))
         parts = [n.move(ops.Slice(), x, *head)] if before else []
         parts += [x, n.move(ops.Slice(), x, *tail)] if after else [x]
