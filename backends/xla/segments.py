@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh, make_single_device_sharding
 
 from jgraph.backends.devices import DeviceLike, find_device, jit
 from jgraph.backends.xla.code import Code, Tap, comparable
@@ -179,7 +179,7 @@ def _cut(graph: Graph, inputs: Collection[str]) -> Iterator[list[Node]]:
 @functools.lru_cache(maxsize=CACHED_SEGMENTS)
 def _compile(segment: _Segment, signature: Signature, device: jax.Device) -> tuple[Future[Any], Signature]:
     """The compilation, which goes on in another thread, and the examples of the results."""
-    sharding = SingleDeviceSharding(device)
+    sharding = make_single_device_sharding(device)
     # The evaluator turns 64-bit mode off again for each node that needs none.
     with jax.enable_x64(True), jax.default_device(device):
         arguments = [x if isinstance(x, Pinned) else jax.ShapeDtypeStruct(*x, sharding=sharding) for x in signature]
