@@ -20,8 +20,12 @@ def add(k: Kernel) -> None:
         k.finish(k.add(ShiftRight(), k.add(k.op, *terms), np.int32(bits)))
         return
     headroom, common = 2 ** (15 if k.is_16_bit else 20), 2 * np.float64(scales.max())
-    raised = [k.add(ops.Mul(), k.centred(index), np.int32(headroom)) for index in (0, 1)]
-    terms = [k.rescaled(term, np.float64(scale) / common) for term, scale in zip(raised, scales)]
+    shapes = {k.graph.descriptors[k.codes(index)].shape for index in (0, 1)}
+    # LiteRT's vector kernel has the headroom in its multipliers, and so rounds once where the others round twice.
+    has_vector_kernel = k.library == "builtin" and k.is_16_bit and isinstance(k.op, ops.Add) and len(shapes) == 1
+    before, within = (1, headroom) if has_vector_kernel else (headroom, 1)
+    raised = [k.add(ops.Mul(), k.centred(index), np.int32(before)) for index in (0, 1)]
+    terms = [k.rescaled(term, within * np.float64(scale) / common) for term, scale in zip(raised, scales)]
     k.finish(k.rescaled(k.add(k.op, *terms), common / (headroom * np.float64(k.output.scale))))
 
 

@@ -55,7 +55,9 @@ def _steps(k: Kernel, x: np.ndarray) -> np.ndarray:
     match op:
         case ops.Quantize() | ops.LeakyRelu() if k.library == "xnnpack":
             ratio = scale / output.scale
-            return shift_right_up(x * np.rint(256 * np.where(x < 0, ratio * slope, ratio)).astype(np.int64), 8)
+            # The multiplier is an int16. Quantize gives its fraction all the bits that its whole part leaves.
+            bits = 15 - max(math.frexp(ratio)[1], 0) if isinstance(op, ops.Quantize) else 8
+            return shift_right_up(x * np.rint(2**bits * np.where(x < 0, ratio * slope, ratio)).astype(np.int64), bits)
         case ops.Quantize():
             has_vector_kernel = k.library == "builtin" and not k.is_16_bit and output.zero_point.itemsize == 1
             return multiplier.apply(x, ties_up=has_vector_kernel)

@@ -265,12 +265,34 @@ def test_a_kernel_gives_the_engines_codes(tmp_path, name, target, dtype):
     first = zlib.crc32(f"{name} {target} {dtype}".encode())
     for seed in range(first, first + CASES):
         draw = Draw(seed, dtype)
-        operator = KERNELS[name][0](draw)
-        data = pack(model(operator))
-        inputs = [each.sample(draw.rng) for each in operator.inputs if each and each.values is None]
-        (expected,) = ENGINES[target](data, inputs)
-        (actual,) = run_graph(load(tmp_path, data), inputs, integer=True, target=target)
-        np.testing.assert_array_equal(actual, expected, f"seed {seed}", strict=True)
+        assert_exact(tmp_path, KERNELS[name][0](draw), target, draw.rng)
+
+
+@pytest.mark.parametrize("ratio", [0.0041, 0.31, 0.77, 1.3, 2.9, 5.1])
+def test_requantizing_has_the_engines_digits_at_each_ratio_of_scales(tmp_path, ratio):
+    rng = np.random.default_rng(0)
+    for scale in ratio * rng.uniform(1, 1.2, 12):
+        operator = Operator("QUANTIZE", [Tensor((64, 64), "int8", scale, 3)], Tensor((64, 64), "int8", 1.0, -5))
+        assert_exact(tmp_path, operator, "litert", rng)
+
+
+@pytest.mark.parametrize("code", ["ADD", "SUB"])
+@pytest.mark.parametrize("other", [(1, 20, 20, 8), (1, 1, 1, 8)])
+def test_a_16_bit_sum_rounds_the_finer_input_as_the_engine_does(tmp_path, code, other):
+    # The first input goes to the common scale in thirds, and half of the sums are ties.
+    fine, coarse = Tensor((1, 20, 20, 8), "int16", 0.5), Tensor(other, "int16", 0.75)
+    options = table(f"{code.title()}Options", potScaleInt16=False)
+    assert_exact(
+        tmp_path, Operator(code, [fine, coarse], fine.like(*fine.shape), options), "litert", np.random.default_rng(0)
+    )
+
+
+def assert_exact(folder, operator, target, rng):
+    data = pack(model(operator))
+    inputs = [each.sample(rng) for each in operator.inputs if each and each.values is None]
+    (expected,) = ENGINES[target](data, inputs)
+    (actual,) = run_graph(load(folder, data), inputs, integer=True, target=target)
+    np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 @pytest.mark.parametrize("rounding", ["twice", "twice_up"])
