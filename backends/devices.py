@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jgraph.errors import DataError, UnsupportedError
-from jgraph.machine import COMPILER_OPTIONS, is_tracing
+from jgraph.machine import COMPILER_OPTIONS, is_tracing, jit_with_options
 from jgraph.numerics.arrays import Array
 
 # A `jax.Device`, a platform such as "cpu" or "gpu", one of its devices such as "gpu:1", or None for JAX's default.
@@ -56,7 +56,7 @@ def jit(
     found = find_device(device, mesh)
     compiler_options = COMPILER_OPTIONS[found.platform] | options.pop("compiler_options", {})
     nested = jax.jit(function, **options)
-    outermost = jax.jit(function, compiler_options=compiler_options, **options)
+    outermost = jit_with_options(function, compiler_options, **options)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

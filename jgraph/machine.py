@@ -1,16 +1,21 @@
 """Everything that depends on JAX's version or on the CPU. No other module asks about either."""
 
+import contextlib
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import Jaxpr, get_opaque_trace_state, subjaxprs
 from numpy._core._multiarray_umath import __cpu_features__
 
 Options = dict[str, str | int | bool]
 
 # Before 0.11, XLA removes optimization barriers before it fuses loops, and does not use VNNI for int8 products.
 _BEFORE_JAX_0_11 = jax.__version_info__ < (0, 11)
+# Before 0.12, XLA's arctangent gives wrong values in 512-bit vectors.
+_HAS_WRONG_ARCTANGENT = jax.__version_info__ < (0, 12) and bool(__cpu_features__.get("AVX512F"))
 # The option that lists the kinds of op that XLA hands to the YNNPACK library.
 _YNNPACK_OPS = "xla_cpu_experimental_ynn_fusion_type"
 
@@ -57,6 +62,39 @@ class _CompilerOptions(dict[str, Options]):
 
 # Results must be right without these options, because a nested `jit` cannot take any.
 COMPILER_OPTIONS = _CompilerOptions()
+
+
+def is_miscompiled(jaxpr: Jaxpr) -> bool:
+    """Whether XLA gets this program wrong with the speed options."""
+    return _HAS_WRONG_ARCTANGENT and (
+        any(eqn.primitive.name in ("atan", "atan2") for eqn in jaxpr.eqns) or any(map(is_miscompiled, subjaxprs(jaxpr)))
+    )
+
+
+def jit_with_options(function: Callable[..., Any], compiler_options: Options, **options: Any) -> Callable[..., Any]:
+    """`jax.jit`, which leaves the compiler options out for a program that XLA would miscompile with them."""
+    if not _HAS_WRONG_ARCTANGENT:
+        return jax.jit(function, compiler_options=compiler_options, **options)
+    plain = jax.jit(function, **options)
+
+    @functools.partial(jax.jit, compiler_options=compiler_options, **options)
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        # This runs only while JAX traces, and `plain` keeps the trace for its call.
+        if is_miscompiled(plain.trace(*args, **kwargs).jaxpr.jaxpr):
+            raise _Miscompiled
+        return plain(*args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(_Miscompiled):
+            return checked(*args, **kwargs)
+        return plain(*args, **kwargs)
+
+    return call
+
+
+class _Miscompiled(Exception):
+    """Stops the tracing of a program that must be compiled without options."""
 
 
 def float32_options(platform: str) -> Options:

@@ -1,6 +1,9 @@
 import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
 
-from jgraph import machine
+from jgraph import backends, machine
 
 
 def test_an_option_that_xla_does_not_know_is_left_out(monkeypatch):
@@ -20,3 +23,19 @@ def test_tracing_is_noticed():
     seen = []
     jax.jit(lambda: seen.append(machine.is_tracing()))()
     assert (seen, machine.is_tracing()) == ([True], False)
+
+
+@pytest.mark.parametrize(
+    "arctangent", [jnp.arctan, lambda x: jnp.arctan2(x, 1.0), lambda x: jax.lax.map(jnp.arctan, x)]
+)
+def test_the_speed_options_leave_an_arctangent_right(arctangent):
+    x = np.linspace(-3, 3, 1024, dtype=np.float32).reshape(4, 256)
+    run = backends.jit(lambda x, factor: factor * arctangent(x), static_argnames="factor")
+    for _ in range(2):
+        np.testing.assert_allclose(run(x, factor=2), 2 * np.arctan(x), rtol=1e-6)
+
+
+def test_a_function_is_traced_once():
+    traces = []
+    run = backends.jit(lambda x: traces.append(x.shape) or x + 1)
+    assert [run(np.ones(3)).sum() for _ in range(2)] == [6, 6] and traces == [(3,)]

@@ -24,7 +24,7 @@ from jgraph.backends.xla.streams import core_count
 from jgraph.ir import Graph, Node, evaluate
 from jgraph.ir.evaluator import static_tensors
 from jgraph.ir.inference import Spec
-from jgraph.machine import COMPILER_OPTIONS, quick_compiler_options
+from jgraph.machine import COMPILER_OPTIONS, is_miscompiled, quick_compiler_options
 from jgraph.numerics.arrays import Array, to_jax
 from jgraph.ops.base import Elementwise
 from jgraph.ops.quantization import Affine
@@ -183,9 +183,10 @@ def _compile(segment: _Segment, signature: Signature, device: jax.Device) -> tup
     # The evaluator turns 64-bit mode off again for each node that needs none.
     with jax.enable_x64(True), jax.default_device(device):
         arguments = [x if isinstance(x, Pinned) else jax.ShapeDtypeStruct(*x, sharding=sharding) for x in signature]
-        lowered = jax.jit(segment.run).lower(*arguments)
+        traced = jax.jit(segment.run).trace(*arguments)
+        lowered = traced.lower()
     options: dict[str, Any] = COMPILER_OPTIONS["cpu"] | quick_compiler_options()
-    compiled = _compilers().submit(lowered.compile, options)
+    compiled = _compilers().submit(lowered.compile, None if is_miscompiled(traced.jaxpr.jaxpr) else options)
     return compiled, tuple(map(_example, lowered.out_info))
 
 

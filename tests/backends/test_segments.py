@@ -52,6 +52,11 @@ def test_float16_is_not_rounded_between_segments():
     assert in_segments(graph, large).tolist() == [[np.float16(2 * 180000 / 1024)] * 2] * 2
 
 
+def test_the_speed_options_leave_an_arctangent_right():
+    x = normal(4, 256)
+    np.testing.assert_allclose(in_segments(chain((None, 256), (ops.Atan(),)), x), np.arctan(x), rtol=1e-6)
+
+
 def test_the_tap_sees_each_kept_tensor():
     graph, x, seen = small_cnn(), normal(2, 3, 12, 12), {}
 
