@@ -30,14 +30,14 @@ def lacks_vnni() -> bool:
     return cpu_has("SSE2") and not cpu_has("AVX512VNNI")
 
 
-def has_fast_int8_products() -> bool:
-    """Whether XLA multiplies int8 matrices faster than float32 ones. On x86 that takes the VNNI instructions."""
-    return not cpu_has("AVX2") or (cpu_has("AVX512VNNI") and not _BEFORE_JAX_0_11)
+def has_slow_int8_products() -> bool:
+    """Whether XLA multiplies int8 matrices hardly faster than float32 ones, as on x86 without AVX-512."""
+    return cpu_has("AVX2") and not cpu_has("AVX512BW")
 
 
 def fastest_code_type() -> str:
     """The dtype in which XLA multiplies 8-bit codes fastest on this CPU. Each of the three holds every code exactly."""
-    if has_fast_int8_products():
+    if not cpu_has("AVX2") or (cpu_has("AVX512VNNI") and not _BEFORE_JAX_0_11):
         return "int8"
     return "bfloat16" if cpu_has("AVX512BF16") else "float32"
 

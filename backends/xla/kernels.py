@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from jgraph.backends.xla.slices import SlicedMaxPool
 from jgraph.backends.xla.transposed import PhasedConvTranspose
 from jgraph.backends.xla.winograd import EXACT_TILES, MOST_EXACT_CHANNELS, WinogradSums, exact_weights, suits_winograd
 from jgraph.ir import Graph, Node, Op
-from jgraph.machine import cpu_has, has_fast_int8_products
+from jgraph.machine import cpu_has, has_slow_int8_products
 from jgraph.numerics.arrays import Array
 from jgraph.passes.draft import Draft
 
@@ -41,13 +41,14 @@ def choose_kernels(graph: Graph, platform: str) -> Graph:
         return graph
     draft = Draft.of(graph)
     for node in graph.nodes:
-        if node.op == ops.Gemm(transB=True) and node.inputs[1] in graph.constants:
+        op: Any = node.op
+        if getattr(op, "transB", False) and node.inputs[1] in graph.constants:
             weight = draft.constant(graph.constants[node.inputs[1]].T, draft.fresh(f"{node.inputs[1]}/transposed"))
-            draft.swap(node, ops.Gemm(), node.inputs[0], weight, *node.inputs[2:])
+            draft.swap(node, replace(op, transB=False), node.inputs[0], weight, *node.inputs[2:])
         elif _suits_exact_winograd(graph, node):
             parts = exact_weights(graph.constants[node.inputs[1]])
             names = [draft.constant(part, draft.step(node.name, "winograd")) for part in parts]
-            draft.swap(node, recast(node.op, WinogradSums, ops.Conv), *node.inputs[:3], *names)
+            draft.swap(node, recast(op, WinogradSums, ops.Conv), *node.inputs[:3], *names)
         elif x := _silu_input(graph, node):
             draft.swap(node, TanhSilu(), x)
         else:
@@ -92,7 +93,7 @@ def _suits_exact_winograd(graph: Graph, node: Node) -> bool:
     weight = graph.constants.get(node.input(1))
     if not isinstance(node.op, ops.Conv) or weight is None or weight.dtype != np.int8 or node.input(3):
         return False
-    if has_fast_int8_products() or not suits_winograd(node.op, weight.shape, LEAST_EXACT_WINOGRAD_CHANNELS):
+    if not has_slow_int8_products() or not suits_winograd(node.op, weight.shape, LEAST_EXACT_WINOGRAD_CHANNELS):
         return False
     saving = EXACT_TILES.saving(graph.descriptors[node.output].shape[1:3])
     return weight.shape[2] <= MOST_EXACT_CHANNELS and saving >= LEAST_EXACT_WINOGRAD_SAVING

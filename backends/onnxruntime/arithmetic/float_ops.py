@@ -115,12 +115,12 @@ class OrderedGlobalAveragePool(ops.GlobalAveragePool):
 class OrderedProduct(Op):
     """A MatMul or Gemm. XLA sums each short run of terms from first to last, as the runtime does."""
 
-    transposed: bool
+    transB: bool
     packed: bool
     ranges = Measured()
 
     def __call__(self, a: Array, b: Array, bias: Array = None) -> Array:
-        b = b.T if self.transposed else b
+        b = b.T if self.transB else b
         # A computed `b` is copied in panels of 128 × 128 values, whose width is a power of two from 16 to 128.
         width = min(max(2 ** math.ceil(math.log2(max(b.shape[-1], 1))), 16), 128)
         run = PACKED_TERMS if self.packed else 128 * 128 // width
@@ -149,24 +149,24 @@ class OrderedConv(ops.Conv):
         else:
             size = min(inputs, POINTWISE_TERMS)
         patches = jnp.stack([part.reshape(-1, inputs).T for part in slices])
-        y = _sum_blocks(_in_blocks(patches, size), _in_blocks(weight, size))
+        y = _sum_blocks(patches, weight, size)
         return self.add_bias(y.reshape(*slices[0].shape[:-1], -1), bias)
 
 
-def _in_blocks(x: Array, size: int) -> Array:
-    """[taps, channels, n] as [blocks, terms, n], with zeros to fill the last block."""
-    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % size), (0, 0)])
-    return x.reshape(len(x), -1, size, x.shape[2]).swapaxes(0, 1).reshape(-1, len(x) * size, x.shape[2])
-
-
-def _sum_blocks(patches: Array, weights: Array) -> Array:
-    """The matrix product as loops, because XLA's own orders its terms by the shapes."""
+def _sum_blocks(patches: Array, weights: Array, size: int) -> Array:
+    """The product of two arrays [taps, channels, n] as loops, because XLA's own orders its terms by the shapes."""
     zeros = jnp.zeros((patches.shape[-1], weights.shape[-1]), np.float32)
+    channels = weights.shape[1]
 
     def add_term(total: Array, term: tuple[Array, Array]) -> tuple[Array, None]:
         return fused(term[0][:, None], term[1], total), None
 
-    def add_block(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+    def add_block(total: Array, first: Array) -> tuple[Array, None]:
+        # A last, short block starts early and zeroes what it repeats, since padding would copy all the weights.
+        start = jnp.minimum(first, channels - size)
+        rows, columns = (jax.lax.dynamic_slice_in_dim(x, start, size, 1) for x in (patches, weights))
+        rows = jnp.where(np.arange(size)[:, None] < first - start, 0, rows)
+        block = jax.lax.collapse(rows, 0, 2), jax.lax.collapse(columns, 0, 2)
         return total + jax.lax.scan(add_term, zeros, block, unroll=UNROLLED_TERMS)[0], None
 
-    return jax.lax.scan(add_block, zeros, (patches, weights))[0]
+    return jax.lax.scan(add_block, zeros, np.arange(0, channels, size))[0]
