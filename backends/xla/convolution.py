@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jgraph import ops
 from jgraph.backends.xla.patches import patches
 from jgraph.backends.xla.slices import shifted_slices, weighted_sum
-from jgraph.backends.xla.transposed import spread_back
+from jgraph.backends.xla.transposed import spread_back, weight_gradient
 from jgraph.numerics.arrays import Array, is_float
 
 # Weights beyond this leave no room for inputs in a core's first cache. Blocks of channels keep theirs in registers.
@@ -58,8 +58,9 @@ class ConvKernel(ops.Conv):
     def _spreads_back(self, x: Array, weight: Array) -> bool:
         """Whether `spread_back` can give the input's gradient, and faster than differentiating the kernel would."""
         is_plain_product = {*weight.shape[:-2], *self.strides} == {1}
+        has_one_kind_of_step = set(self.strides) <= {1} or set(self.dilations) <= {1}
         is_dense_or_depthwise = self.group == 1 or self.group == x.shape[-1] == weight.shape[-1]
-        return is_float(x.dtype) and is_dense_or_depthwise and set(self.dilations) <= {1} and not is_plain_product
+        return is_float(x.dtype) and is_dense_or_depthwise and has_one_kind_of_step and not is_plain_product
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,11 +112,21 @@ class PatchConv(ConvKernel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StridedConv(ConvKernel):
-    """XLA's own convolution, without its slow gradient for strides."""
+class DenseConv(ConvKernel):
+    """XLA's own convolution, without its slow gradients."""
 
     def accumulate(self, x: Array, weight: Array, fill: Array = 0) -> Array:
         return self.convolve(x, weight).astype(accumulator(x.dtype))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhasedConvTranspose(ops.ConvTranspose):
+    """A transposed convolution with one group and no dilation."""
+
+    def __call__(self, x: Array, weight: Array, bias: Array = None) -> Array:
+        window = self.window(x.shape, weight.shape[:-2])
+        shape = (len(x), *window.output, weight.shape[-2])
+        return self.add_bias(spread_back(x, weight, window, shape, DenseConv), bias)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -132,8 +143,7 @@ def _convolve_jvp(kernel: ConvKernel, primals: tuple[Array, ...], tangents: tupl
     if not isinstance(x_tangent, SymbolicZero):
         terms.append(_input_tangent(kernel, x_tangent, weight).astype(y.dtype))
     if not isinstance(weight_tangent, SymbolicZero):
-        by_product = PatchConv(**vars(kernel)) if isinstance(kernel, ThinConv) else kernel
-        terms.append(by_product.accumulate(x, weight_tangent))
+        terms.append(_weight_tangent(kernel, x, weight_tangent).astype(y.dtype))
     return y, functools.reduce(jax.lax.add, terms) if terms else jnp.zeros_like(y)
 
 
@@ -147,3 +157,13 @@ def _input_tangent(kernel: ConvKernel, tangent: Array, weight: Array) -> Array:
     output = jax.ShapeDtypeStruct((len(tangent), *window.output, weight.shape[-1]), tangent.dtype)
     backward = functools.partial(spread_back, weight=weight, window=window, shape=tangent.shape)
     return jax.linear_transpose(backward, output)(tangent)[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _weight_tangent(kernel: ConvKernel, x: Array, tangent: Array) -> Array:
+    """The convolution by a tangent of the weights, in a form whose transpose is fast."""
+    if not isinstance(kernel, DenseConv) or kernel.group > 1:
+        return (PatchConv(**vars(kernel)) if isinstance(kernel, ThinConv) else kernel).accumulate(x, tangent)
+    window = kernel.window(x.shape, tangent.shape[:-2])
+    output = jax.ShapeDtypeStruct((len(x), *window.output, tangent.shape[-1]), x.dtype)
+    return jax.linear_transpose(functools.partial(weight_gradient, x=x, window=window), output)(tangent)[0]

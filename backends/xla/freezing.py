@@ -7,7 +7,7 @@ import numpy as np
 
 from jgraph import ops
 from jgraph.backends.xla.code import Code, split_parameters
-from jgraph.backends.xla.convolution import PatchConv, StridedConv
+from jgraph.backends.xla.convolution import DenseConv, PatchConv
 from jgraph.backends.xla.kernels import recast
 from jgraph.backends.xla.narrow import NarrowProduct, pack
 from jgraph.backends.xla.simulation import BoundedFakeQuant
@@ -65,7 +65,7 @@ def _output_size(draft: Draft, node: Node) -> tuple[int, ...]:
 
 def _use_winograd(draft: Draft, node: Node) -> Node | None:
     op, weight = node.op, draft.constants[node.inputs[1]]
-    if type(op) is not ops.Conv or not suits_winograd(op, weight.shape, LEAST_WINOGRAD_CHANNELS):
+    if type(op) is not DenseConv or not suits_winograd(op, weight.shape, LEAST_WINOGRAD_CHANNELS):
         return None
     if FLOAT_TILES.saving(_output_size(draft, node)) < LEAST_WINOGRAD_SAVING:
         return None
@@ -75,7 +75,7 @@ def _use_winograd(draft: Draft, node: Node) -> Node | None:
 
 def _use_codes(draft: Draft, node: Node, code: Code, steps: Steps) -> Node | None:
     op, weight, bias = node.op, draft.constants[node.inputs[1]], draft.constants.get(node.input(2))
-    if isinstance(op, ops.Conv) and type(op) in (ops.Conv, PatchConv, StridedConv) and op.group == 1:
+    if isinstance(op, DenseConv | PatchConv) and op.group == 1:
         kernel = recast(op, PatchConv, ops.Conv)
     elif op in (ops.MatMul(), ops.Gemm()) and weight.ndim == 2:
         kernel = None

@@ -7,10 +7,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jgraph import ops
-from jgraph.backends.xla.convolution import ConvKernel, DepthwiseConv, PatchConv, StridedConv, ThinConv
+from jgraph.backends.xla.convolution import (
+    ConvKernel,
+    DenseConv,
+    DepthwiseConv,
+    PatchConv,
+    PhasedConvTranspose,
+    ThinConv,
+)
 from jgraph.backends.xla.fusion import StagedSoftmax, TanhSilu, store_shared
 from jgraph.backends.xla.slices import SlicedMaxPool
-from jgraph.backends.xla.transposed import PhasedConvTranspose
 from jgraph.backends.xla.winograd import EXACT_TILES, MOST_EXACT_CHANNELS, WinogradSums, exact_weights, suits_winograd
 from jgraph.ir import Graph, Node, Op
 from jgraph.machine import cpu_has, has_slow_int8_products
@@ -123,8 +129,7 @@ def _cpu_kernel(graph: Graph, node: Node) -> Op:
         width = graph.descriptors[node.output].dims[-2]
         if taps <= MOST_TAPS and isinstance(width, int) and width < LEAST_CONV_WIDTH:
             return direct_kernel(op, weight)
-        if max(op.strides, default=1) > 1:
-            return recast(op, StridedConv, ops.Conv)
+        return recast(op, DenseConv, ops.Conv)
     if type(op) is ops.ConvTranspose and {op.group, *op.dilations} == {1}:
         return recast(op, PhasedConvTranspose, ops.ConvTranspose)
     if type(op) is ops.MaxPool and math.prod(op.kernel_shape) <= MOST_POOLED:

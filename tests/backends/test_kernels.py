@@ -1,5 +1,7 @@
 """Each kernel against the op's plain lowering."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -31,7 +33,13 @@ CASES = [
     ("PatchConv", ops.Conv(strides=(2, 2), pads=(1, 0, 2, 0)), (6, 6, 6), (7, 6, 1, 1)),
     ("PatchConv", ops.Conv(group=3, strides=(1, 2), **SAME), (6, 5, 5), (9, 2, 3, 2)),
     ("PatchConv", ops.Conv(), (12, 9, 1), (7, 12, 5, 1)),
-    ("StridedConv", ops.Conv(strides=(2, 2), pads=(3, 3, 3, 3)), (3, 12, 11), (20, 3, 7, 7)),
+    ("DenseConv", ops.Conv(strides=(2, 2), pads=(3, 3, 3, 3)), (3, 12, 11), (20, 3, 7, 7)),
+    ("DenseConv", ops.Conv(**SAME), (8, 5, 6), (4, 8, 3, 3)),
+    ("DenseConv", ops.Conv(strides=(3, 2), pads=(0, 4, 1, 0)), (8, 10, 7), (4, 8, 3, 2)),
+    ("DenseConv", ops.Conv(dilations=(3,), pads=(6, 0)), (16, 12), (4, 16, 3)),
+    ("DenseConv", ops.Conv(dilations=(2, 1), strides=(1, 2), **SAME), (8, 9, 9), (4, 8, 3, 3)),
+    ("DenseConv", ops.Conv(dilations=(1, 2, 1), auto_pad="SAME_UPPER"), (6, 3, 5, 4), (3, 6, 2, 2, 2)),
+    ("DenseConv", ops.Conv(group=2), (2, 100), (2, 1, 90)),
     ("PhasedConvTranspose", ops.ConvTranspose(strides=(2, 2)), (4, 3, 5), (4, 3, 2, 2)),
     (
         "PhasedConvTranspose",
@@ -67,6 +75,18 @@ def test_a_kernel_has_the_plain_values_and_derivatives(kernel, op, shape, weight
     wanted = jax.jit(lambda x: derivatives(lambda x: evaluate(graph, x)["y"], x))(inputs)
     for ours, plain in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
         np.testing.assert_allclose(ours, plain, rtol=1e-5, atol=1e-5 * np.abs(plain).max())
+
+
+@pytest.mark.parametrize(
+    "op", [ops.Conv(**SAME), ops.Conv(strides=(2, 2)), ops.Conv(dilations=(2, 2)), ops.ConvTranspose(strides=(2, 2))]
+)
+def test_gradients_in_a_loop_are_convolutions_with_their_axes_in_order(op):
+    """XLA reorders axes for its fast convolution only outside of loops."""
+    run = backends.compile(one_node(op, (8, 9, 9), normal(8, 8, 3, 3)), device="cpu")
+    gradients = jax.grad(lambda params, x: run.apply(params, x).var(), (0, 1))
+    looped = jax.jit(lambda params, batches: jax.lax.map(lambda x: gradients(params, x), batches))
+    text = looped.lower(run.params, normal(3, 2, 8, 9, 9)).compile().as_text()
+    assert re.findall(r"dim_labels=([^,\s]+)", text) == ["b01f_01io->b01f"] * 3
 
 
 def test_a_dilated_pool_has_a_gradient_which_the_plain_one_lacks():
