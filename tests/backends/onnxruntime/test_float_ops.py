@@ -25,6 +25,7 @@ CASES = {
     "squeeze": lambda b: convolution(b, 672, 28, 1, size=1),
     "excite": lambda b: convolution(b, 8, 32, 1, size=1),
     "full": lambda b: convolution(b, 48, 32, 3),
+    "full with a short block": lambda b: convolution(b, 36, 32, 3),
     "scaled": lambda b: b.add(ops.Mul(), convolution(b, 3, 16, 3), b.floats(16, 1, 1)),
     "pool": lambda b: b.add(ops.GlobalAveragePool(), convolution(b, 32, 32, 3, group=32)),
     "hard swish": lambda b: b.add(ops.HardSwish(), convolution(b, 3, 16, 3)),
