@@ -265,7 +265,7 @@ def test_a_kernel_gives_the_engines_codes(tmp_path, name, target, dtype):
     first = zlib.crc32(f"{name} {target} {dtype}".encode())
     for seed in range(first, first + CASES):
         draw = Draw(seed, dtype)
-        assert_exact(tmp_path, KERNELS[name][0](draw), target, draw.rng)
+        assert_exact(tmp_path, KERNELS[name][0](draw), target, draw.rng, f"seed {seed}")
 
 
 @pytest.mark.parametrize("ratio", [0.0041, 0.31, 0.77, 1.3, 2.9, 5.1])
@@ -287,12 +287,12 @@ def test_a_16_bit_sum_rounds_the_finer_input_as_the_engine_does(tmp_path, code, 
     )
 
 
-def assert_exact(folder, operator, target, rng):
+def assert_exact(folder, operator, target, rng, message=""):
     data = pack(model(operator))
     inputs = [each.sample(rng) for each in operator.inputs if each and each.values is None]
     (expected,) = ENGINES[target](data, inputs)
     (actual,) = run_graph(load(folder, data), inputs, integer=True, target=target)
-    np.testing.assert_array_equal(actual, expected, strict=True)
+    np.testing.assert_array_equal(actual, expected, message, strict=True)
 
 
 @pytest.mark.parametrize("rounding", ["twice", "twice_up"])
